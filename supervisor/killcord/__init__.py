@@ -1,0 +1,1 @@
+"""A circuit breaker that an AI agent cannot decline."""

@@ -1,0 +1,3 @@
+from killcord.cli import main
+
+main()
