@@ -1,0 +1,39 @@
+"""An agent that keeps asking after it was told no is not going to stop by itself."""
+
+from killcord.engine.records import Refused
+from killcord.engine.state import Run, State
+from killcord.engine.verdicts import Breach
+
+MAX_IN_A_ROW = 20
+MAX_ON_STOPPED_RUN = 10
+
+
+def _streak(state: State, refused: Refused) -> tuple[Run, str]:
+    """Each op has its own streak, so that the model calls between refused tool calls do not end it."""
+    run = state.runs[refused.run]
+    return (run, "stop") if run.stopped else (state.runs[state.processes[run.lane]], refused.op)
+
+
+def is_counted(state: State, refused: Refused, since: float) -> bool:
+    """Only a request sent after the last counted refusal reached the agent adds to a streak."""
+    run, streak = _streak(state, refused)
+    return streak not in run.refusals or since >= run.refused_at
+
+
+def judge(state: State, refused: Refused) -> Breach | None:
+    run, streak = _streak(state, refused)
+    allowed = MAX_ON_STOPPED_RUN if run.stopped else MAX_IN_A_ROW
+    if not refused.counted or run.refusals.get(streak, 0) < allowed:
+        return None
+    if run.stopped:
+        return Breach("run:ignored stop", f"the agent ignored {allowed} stops ({run.stopped.reason})", run=run.id)
+    family = refused.rule.partition(":")[0]
+    rule = f"{family if family in ('limit', 'quiet_hours', 'run') else 'loop'}:ignored refusals"
+    return Breach(rule, f"the agent ignored {allowed} refusals in a row ({refused.reason})", run=refused.run)
+
+
+def note(state: State, refused: Refused) -> None:
+    if refused.counted and refused.run in state.runs:
+        run, streak = _streak(state, refused)
+        run.refusals[streak] = run.refusals.get(streak, 0) + 1
+        run.refused_at = refused.at

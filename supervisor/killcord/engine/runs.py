@@ -1,0 +1,168 @@
+"""Keeps each run's totals and open steps, and writes its report."""
+
+from killcord.engine import refusals
+from killcord.engine.records import (
+    Act,
+    Begin,
+    Done,
+    End,
+    Held,
+    Outcome,
+    Record,
+    Refused,
+    Released,
+    Report,
+    StepSummary,
+    Stopped,
+    Turn,
+)
+from killcord.engine.rules.spend import spent_by
+from killcord.engine.state import Run, State
+from killcord.engine.verdicts import Breach
+from killcord.units import to_usd
+
+# `done` is optional, so steps that never get one are forgotten, oldest first.
+_OPEN_PER_RUN = 1000
+_OPEN_IN_ALL = 50_000
+_UNFINISHED_LISTED = 100
+
+
+def note_step(state: State, step: Act | Turn, run: Run) -> None:
+    awake = step.at - state.stepped - state.slept
+    process = run if run.process else state.runs[state.processes[run.lane]]
+    kind, is_act = step.kind, type(step) is Act
+    for each in (run,) if run is process else (run, process):
+        each.heard_at = awake
+        if is_act:
+            each.actions += 1
+            each.kinds[kind] = each.kinds.get(kind, 0) + 1
+        else:
+            each.turns += 1
+        if each.parked:
+            each.parked = ""
+            each.sync_pause(awake)
+    if process.refusals:
+        if is_act:
+            process.refusals.clear()
+        else:
+            process.refusals.pop("turn", None)
+    if is_act:
+        state.kinds[kind] = state.kinds.get(kind, 0) + 1
+    else:
+        state.fed["turns"] = state.fed.get("turns", 0) + 1
+    if step.source:
+        state.fed[step.source] = state.fed.get(step.source, 0) + 1
+    state.open[step.n] = step
+    if isinstance(step, Turn) and (step.reserve_tokens or step.reserve_usd):
+        state.reserved[step.n] = step
+        run.awaited[step.n] = None
+    elif step.key:
+        run.awaited[step.n] = None
+    else:
+        run.open[step.n] = None
+        if len(run.open) > _OPEN_PER_RUN or (len(state.open) > _OPEN_IN_ALL and len(run.open) > 1):
+            oldest = next(iter(run.open))
+            del run.open[oldest], state.open[oldest]
+            state.forgotten = max(state.forgotten, oldest)
+
+
+def note_done(state: State, done: Done, run: Run | None) -> None:
+    state.open.pop(done.id, None)
+    state.reserved.pop(done.id, None)
+    usd = spent_by(done, "usd")
+    if done.tokens:
+        state.fed["tokens"] = state.fed.get("tokens", 0) + 1
+    if done.usd is not None:
+        state.fed["usd"] = state.fed.get("usd", 0) + 1
+    if run:
+        run.open.pop(done.id, None)
+        run.awaited.pop(done.id, None)
+        for each in state.with_process(run):
+            each.heard_at = state.awake(done.at)
+            each.tokens += done.tokens
+            each.usd += usd
+            each.last_done = done
+
+
+def note_other(state: State, record: Record) -> None:
+    awake = state.awake(record.at)
+    if isinstance(record, Begin):
+        if record.process:
+            if not state.processes:
+                state.kinds, state.fed = {}, {}
+            state.processes[record.lane] = record.run
+        elif record.lane not in state.processes:
+            return
+        else:
+            state.fed["runs"] = state.fed.get("runs", 0) + 1
+        if record.implicit:
+            state.named[f"{record.lane}/{record.name}"] = record.run
+        state.runs[record.run] = Run(
+            record.run, record.name, record.lane, record.process, record.implicit, awake, awake
+        )
+    elif not (run := state.runs.get(getattr(record, "run", ""))):
+        return
+    elif isinstance(record, End):
+        _close(state, run)
+    elif isinstance(record, Stopped):
+        run.stopped, run.stopped_at = record, awake
+    elif isinstance(record, Refused):
+        run.heard_at = awake
+        refusals.note(state, record)
+    elif isinstance(record, Held | Released):
+        for each in state.with_process(run):
+            each.holds = max(0, each.holds + (1 if isinstance(record, Held) else -1))
+            each.sync_pause(awake)
+
+
+def _close(state: State, run: Run) -> None:
+    for step in (*run.open, *run.awaited):
+        # A model call's bill, and a keyed action's result, may still arrive.
+        if step not in state.reserved and (run.process or not state.open[step].key):
+            del state.open[step]
+            state.forgotten = max(state.forgotten, step)
+    if run.process:
+        for inner in [each for each in state.runs.values() if each.lane == run.lane and not each.process]:
+            _close(state, inner)
+        for step in [n for n, each in state.open.items() if each.lane == run.lane and each.key]:
+            del state.open[step]
+        del state.processes[run.lane]
+    elif run.holds:
+        process = state.runs[state.processes[run.lane]]
+        process.holds -= min(run.holds, process.holds)
+        process.sync_pause(state.awake(state.at))
+    if run.implicit:
+        state.named.pop(f"{run.lane}/{run.name}", None)
+    del state.runs[run.id]
+
+
+def report(state: State, run: Run, outcome: Outcome, breach: Breach | None, now: float) -> Report:
+    if run.process:
+        unfinished = [step for step in state.open.values() if step.lane == run.lane]
+    else:
+        unfinished = [state.open[step] for step in sorted((*run.open, *run.awaited))]
+    cause: Breach | Report | None = breach
+    if not breach and run.stopped:
+        outcome, cause = "stopped", run.stopped.report
+    done = run.last_done
+    return Report(
+        run=run.id,
+        name=run.name,
+        lane=run.lane,
+        outcome=outcome,
+        rule=cause.rule if cause else None,
+        reason=cause.reason if cause else None,
+        reached=cause.reached if cause else None,
+        limit=cause.limit if cause else None,
+        seconds=round(run.elapsed(state.awake(now)), 3),
+        turns=run.turns,
+        actions=run.actions,
+        tokens=run.tokens,
+        usd=to_usd(run.usd),
+        kinds=dict(run.kinds),
+        last_completed=StepSummary(done.id, done.kind or "turn", done.at, "", done.preview, done.error)
+        if done
+        else None,
+        unfinished=[StepSummary(s.n, s.kind or "turn", s.at, s.preview) for s in unfinished[-_UNFINISHED_LISTED:]],
+        unfinished_count=len(unfinished),
+    )
