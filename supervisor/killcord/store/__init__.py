@@ -1,0 +1,1 @@
+"""The state folder: journal, checkpoint, sentinel and the contents kept whole."""

@@ -1,0 +1,69 @@
+"""The config in force, kept in the state folder because the agent may be able to edit the user's file."""
+
+import os
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from killcord.config import load
+from killcord.config.merge import both
+from killcord.config.schema import Config
+from killcord.errors import ConfigError, KillcordError
+from killcord.store import disk
+from killcord.store.folder import StateFolder
+from killcord.text import digest
+
+FILE = "enforced.json"
+
+
+class Enforced(Struct):
+    config: Config
+    accepted: Config  # The last one that a person is known to have chosen.
+    watched: str  # Its file, or where one would be picked up.
+    suspect: bool = False  # A change to that file may be the agent's.
+    version: int = 1
+
+    @property
+    def is_disputed(self) -> bool:
+        return self.config != self.accepted
+
+    def file_changed(self) -> bool:
+        try:
+            return digest(load.read_bytes(self.watched) if os.path.lexists(self.watched) else b"") != (
+                self.accepted.file_digest
+            )
+        except ConfigError:
+            return True
+
+    def reread(self) -> Config:
+        """The file as it is now, with the flags of the last start."""
+        config = load.load(self.watched, self.config.flags)
+        return replace(config, workdir=self.config.workdir) if "command" in config.flags else config
+
+    def save(self, folder: StateFolder, *, durable: bool = True) -> None:
+        disk.replace(folder.file(FILE), msgspec.json.encode(self), durable=durable)
+
+
+def accept(config: Config) -> Enforced:
+    return Enforced(config, config, config.file or os.path.abspath(load.DEFAULT_FILE))
+
+
+def read(folder: StateFolder) -> Enforced | None:
+    try:
+        data = disk.read(folder.file(FILE))
+        return msgspec.json.decode(data, type=Enforced) if data else None
+    except OSError as error:
+        raise KillcordError(f"cannot read {folder.file(FILE)}: {error.strerror}. Run this as its owner.") from None
+    except (ValueError, RecursionError):
+        raise KillcordError(
+            f"{folder.file(FILE)} is damaged. Check that your config is as you want it, then delete that file."
+        ) from None
+
+
+def choose(folder: StateFolder, config: Config) -> Enforced:
+    """What a start with this config enforces."""
+    old = read(folder)
+    if old and old.suspect and old.accepted.file_digest != config.file_digest:
+        return Enforced(both(old.accepted, config), old.accepted, old.watched, suspect=True)
+    return accept(config)
