@@ -1,0 +1,202 @@
+"""The agent's parent. It kills the tree and locks if the supervisor dies, freezes or wedges.
+
+    supervisor ── guardian ── agent ── whatever the agent starts
+
+Both are subreapers, so whichever survives holds every orphan. The supervisor writes one-byte orders to `channel`
+and reads lines of news from it. Each side writes to `pulse` as it lives, and reads it only when it is awake anyway.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import select
+import signal
+import time
+
+from killcord.process.spawn import catchable_signals, spawn
+from killcord.process.tree import (
+    KILL_WAIT_S,
+    PR_SET_CHILD_SUBREAPER,
+    PR_SET_NAME,
+    open_tree,
+    prctl,
+    remove_cgroup,
+    send,
+)
+from killcord.store import sentinel
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from killcord.process.spawn import Spec
+
+# A byte below TO_GROUP is a signal for the agent; add TO_GROUP for its process group.
+TO_GROUP = 100
+KILL, FREEZE, SUSPEND, THAW, STOPPING, DISMISS = range(200, 206)
+
+# Misses are counted, not seconds, so sleep or a paused container costs one miss however long it lasts.
+CHECK_EVERY_S = 1.5
+MISSES_ALLOWED = 3
+_SCAN_EVERY_S = 0.1
+
+
+class Guardian:
+    def __init__(self, channel: int, pulse: int, spec: Spec) -> None:
+        self.channel, self.pulse, self.spec = channel, pulse, spec
+        self.supervisor = os.getppid()
+        self.agent = 0
+        self.status: int | None = None
+        self.swept = self.suspended = self.stopping = False
+        self.tree = open_tree(os.getpid(), spec["token"], spec["cgroup"], exact=spec["exact"])
+        self.wake, wake_writer = os.pipe()
+        for fd in (self.wake, wake_writer, pulse):
+            os.set_blocking(fd, False)
+        for number in catchable_signals():
+            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake_writer, warn_on_full_buffer=False)
+
+    def run(self) -> None:
+        self.agent, failure = spawn(self.spec)
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1, 2):  # The agent's streams must close when the agent closes them.
+            os.dup2(null, fd)
+        self.tell(f"failed {failure}" if failure else f"started {self.agent}")
+        try:
+            fault = self.watch()
+        finally:
+            self.kill()
+        if fault:
+            self.lock(fault)
+        self.sweep()
+        remove_cgroup(self.spec["cgroup"])
+        if fault and os.getppid() == self.supervisor:
+            send(self.supervisor, signal.SIGKILL)  # It holds the state folder, which the next start needs.
+
+    def watch(self) -> str:
+        """Returns what became of the supervisor, or "" if it dismissed us."""
+        misses, check_at = 0, time.monotonic() + CHECK_EVERY_S
+        forks = getattr(self.tree, "forks", None)
+        while True:
+            wait = max(0.0, check_at - time.monotonic())
+            sources = [self.channel, self.wake, *([forks] if forks else [])]
+            ready = select.select(sources, [], [], wait if self.spec["exact"] else min(wait, _SCAN_EVERY_S))[0]
+            if self.channel in ready:
+                if not (orders := _read(self.channel)):
+                    return "died"
+                if DISMISS in orders:
+                    return ""
+                for order in orders:
+                    self.obey(order)
+                misses = 0
+            self.tree.refresh()
+            self.reap()
+            if self.status is not None:
+                self.sweep()
+            if time.monotonic() >= check_at:
+                check_at = time.monotonic() + CHECK_EVERY_S
+                misses = 0 if _read(self.pulse) or self.suspended else misses + 1
+                if misses >= MISSES_ALLOWED:
+                    return "stopped responding"
+                _write(self.pulse, b".")
+                if self.suspended:
+                    self.tree.freeze()  # Nothing may thaw while nobody is judging.
+
+    def obey(self, order: int) -> None:
+        if order == KILL:
+            self.sweep()
+        elif order in (FREEZE, SUSPEND):
+            self.suspended = order == SUSPEND
+            self.tree.freeze()
+        elif order == THAW:
+            self.suspended = False
+            self.tree.signal(signal.SIGCONT)
+        elif order == STOPPING:
+            self.stopping = True
+        elif self.status is None:
+            send(-self.agent if order > TO_GROUP else self.agent, order % TO_GROUP)
+
+    def reap(self) -> bool:
+        """Returns whether any child is left."""
+        _read(self.wake)
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if pid == self.agent and self.status is None:
+                if os.WIFSTOPPED(status):
+                    self.tell(f"stopped {os.WSTOPSIG(status)}")
+                else:
+                    code = os.waitstatus_to_exitcode(status)
+                    self.status = code if code >= 0 else 128 - code
+
+    def kill(self) -> list[int]:
+        if self.status is None:  # Until it is reaped, its group id cannot be anyone else's.
+            send(-self.agent, signal.SIGKILL)
+        return self.tree.signal(signal.SIGKILL)
+
+    def sweep(self) -> None:
+        """Kills until the kernel says that no child is left, then reports, naming whatever would not die."""
+        if self.swept:
+            return
+        deadline = time.monotonic() + KILL_WAIT_S
+        while True:
+            found = self.kill()
+            if not (self.reap() or (found and not self.spec["exact"])):
+                break
+            if time.monotonic() > deadline:
+                for pid in self.tree.members():
+                    self.tell(f"survivor {self.tree.describe(pid)}")
+                break
+            _write(self.pulse, b".")
+            select.select([self.wake], [], [], 0.002)
+        self.swept = True
+        self.tell(f"exited {128 + signal.SIGKILL if self.status is None else self.status}")
+
+    def lock(self, fault: str) -> None:
+        """A stop that was asked for never locks, nor does the end of a container, whose first process that was."""
+        folder = self.spec["state_dir"]
+        try:
+            if not (self.stopping or (self.supervisor == 1 and fault == "died") or sentinel.find(folder)):
+                reason = f"the supervisor {fault}, so the guardian killed the agent"
+                sentinel.write(folder, f"supervisor:{fault}", reason, self.spec["resume"])
+            os.unlink(os.path.join(folder, sentinel.RUNNING))
+        except OSError:  # The marker stays, so the next start locks instead.
+            return
+
+    def tell(self, news: str) -> None:
+        _write(self.channel, news.replace("\n", " ").encode(errors="replace") + b"\n")
+
+
+def _read(fd: int) -> bytes:
+    try:
+        return os.read(fd, 65536)
+    except (BlockingIOError, ConnectionError):
+        return b""
+
+
+def _write(fd: int, data: bytes) -> None:
+    try:
+        os.write(fd, data)
+    except (BlockingIOError, ConnectionError):  # A dead or stuck supervisor is `watch`'s business.
+        return
+
+
+def main(channel: int, pulse: int) -> None:
+    prctl(PR_SET_NAME, b"killcord-guard")  # Out of the way of a careless `pkill python`.
+    with open(pulse, "rb", closefd=False) as source:
+        spec: Spec = marshal.load(source)
+    if spec["exact"]:
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
+    if spec["owns_terminal"]:
+        import fcntl
+        import termios
+
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    for fd in (channel, pulse):
+        os.set_inheritable(fd, False)
+    os.set_blocking(channel, False)
+    Guardian(channel, pulse, spec).run()
