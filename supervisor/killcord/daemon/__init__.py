@@ -1,0 +1,1 @@
+"""The supervisor: joins the socket, the engine, the journal and the kill."""

@@ -1,0 +1,244 @@
+"""An agent's requests: each becomes an engine call, a journal write and then a reply, in that order."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from killcord import protocol
+from killcord.config.schema import Config, matches
+from killcord.daemon.connection import Connection
+from killcord.daemon.loop import Timer
+from killcord.daemon.once import Once
+from killcord.engine import records
+from killcord.engine.verdicts import Allow, Breach, Hold, Pending, Refusal, Terms, Unknown
+from killcord.errors import RequestError
+from killcord.patterns import matcher
+from killcord.text import digest, fingerprint, preview, strings_in
+
+if TYPE_CHECKING:
+    from killcord.daemon.supervisor import Supervisor
+
+OK = {"ok": True}
+_EMPTY: tuple[object, ...] = (None, "", [], {}, "[]", "{}", "null", "None")
+
+
+class Ticket(msgspec.Struct, eq=False):
+    """A request for admission, from its arrival to its reply."""
+
+    connection: Connection
+    request: protocol.Act | protocol.Turn | protocol.Begin
+    record: records.Act | records.Turn | records.Begin
+    terms: Terms
+    arrived: float = 0.0
+    held_run: str = ""
+    timer: Timer | None = None
+    awaits_event: bool = False
+
+
+def needs_approval(config: Config, request: protocol.Act) -> bool:
+    for rule in config.approval.rules:
+        if rule.kind and not matches(rule.kind, request.kind):
+            continue
+        if not rule.match:
+            return True
+        for text in map(str.encode, strings_in(request.args)):
+            if matcher(rule.match)(text) and not (rule.unless and matcher(rule.unless)(text)):
+                return True
+    return False
+
+
+class Desk:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor, self.ledger, self.loop = supervisor, supervisor.ledger, supervisor.loop
+        self.once = Once(supervisor)
+        self.held: dict[Connection, Ticket] = {}
+
+    def act(self, connection: Connection, request: protocol.Act) -> None:
+        step = records.Act(0, 0.0, request.kind, request.run or "", self.lane_of(connection, request.lane))
+        step.paced, step.source, step.call = request.pace, request.source, request.call or ""
+        if request.args is not None:
+            step.args, step.preview = fingerprint(request.args)
+        if request.key:
+            step.key = digest(request.key.encode())
+        terms = Terms(connection.since, will_check=request.check)
+        approval = self.ledger.engine.config.approval
+        if (approval.kind or approval.match or approval.rule) and request.source != "proxy":
+            terms.needs_approval = needs_approval(self.ledger.engine.config, request)
+        self.judge(Ticket(connection, request, step, terms))
+
+    def turn(self, connection: Connection, request: protocol.Turn) -> None:
+        step = records.Turn(0, 0.0, request.model or "", request.run or "", self.lane_of(connection, request.lane))
+        step.source, step.reserve_tokens, step.reserve_usd = request.source, request.reserve_tokens, request.reserve_usd
+        self.judge(Ticket(connection, request, step, Terms(connection.since)))
+
+    def begin(self, connection: Connection, request: protocol.Begin) -> None:
+        lane = self.lane_of(connection, request.lane)
+        begin = records.Begin(name=request.name or "", lane=lane, implicit=request.implicit)
+        self.judge(Ticket(connection, request, begin, Terms(connection.since)))
+
+    def judge(self, ticket: Ticket) -> None:
+        engine, record, connection = self.ledger.engine, ticket.record, ticket.connection
+        now = self.ledger.now()
+        verdict: object
+        if isinstance(record, records.Begin):
+            verdict = engine.begin(record, ticket.terms, now)
+        else:
+            verdict = (record.key and self.once.look_up(record.key)) or engine.admit(record, ticket.terms, now)
+        if type(verdict) is not Allow:
+            if isinstance(verdict, Breach):
+                self._release(ticket, now)
+                return self.supervisor.halt(verdict)  # No reply: the caller is dead before it could catch anything.
+            if isinstance(verdict, Pending | Unknown) and not self._keep_content(ticket, verdict):
+                return None
+            if self._hold(ticket, verdict, now):
+                return None
+        if ticket.held_run:
+            self._release(ticket, now)
+        connection.told_at, connection.was_refused = now, type(verdict) is Refusal
+        if connection.was_refused:
+            self.supervisor.server.last_refused = connection
+        if isinstance(record, records.Act) and (record.key or record.approval):
+            if record.key and (isinstance(verdict, Allow) or verdict == Unknown()):
+                self.once.owners[record.key] = connection
+            self.supervisor.reply_when_synced(connection, verdict)
+        elif self.supervisor.commit():
+            connection.reply(verdict)
+        return None
+
+    def done(self, connection: Connection, request: protocol.Done) -> None:
+        engine = self.ledger.engine
+        lane = self.lane_of(connection, None)
+        named = engine.sightings.by_call(request.call, lane, engine.state.open) if request.call else None
+        step_id = named.n if named else request.id or 0
+        if request.call and not step_id:
+            raise RequestError(f"no open step has the call id {request.call!r}.")
+        done = records.Done(0, 0.0, step_id, lane=lane, error=request.error, unknown=request.unknown, usd=request.usd)
+        done.input_tokens, done.output_tokens = request.input_tokens, request.output_tokens
+        done.tokens = request.input_tokens + request.output_tokens if request.tokens is None else request.tokens
+        done.model, done.estimated = request.model or "", request.estimated
+        if (result := request.result) is not msgspec.UNSET:
+            done.result, done.preview = fingerprint(result)
+            done.empty = (result.strip() if isinstance(result, str) else result) in _EMPTY
+        step = engine.state.open.get(step_id)
+        if step and step.key:
+            self.once.record(connection, step.key, request, lambda: self._settle(connection, done))
+        else:
+            self._settle(connection, done)
+
+    def _settle(self, connection: Connection, done: records.Done) -> None:
+        if breach := self.ledger.engine.done(done, self.ledger.now()):
+            self.supervisor.halt(breach)
+            if not connection.is_outsider:
+                return
+        if self.supervisor.commit() or connection.is_outsider:
+            connection.reply(OK)
+        self.wake(only_events=True)
+
+    def end(self, connection: Connection, request: protocol.End) -> None:
+        engine = self.ledger.engine
+        if request.run in engine.state.processes.values():
+            raise RequestError(f"{request.run} is the agent's own process, which ends when it exits.")
+        report = engine.end(request.run, "failed" if request.error else "finished", self.ledger.now())
+        if self.supervisor.commit():
+            connection.reply({"ok": True, "report": report})
+
+    def observe(self, connection: Connection, request: protocol.Observe) -> None:
+        detail = request.detail if isinstance(request.detail, str | None) else fingerprint(request.detail)[1]
+        reason = f"a lockout was reported: {preview(detail, 500)}" if detail else "a lockout was reported"
+        run = self.ledger.engine.state.processes.get(self.lane_of(connection, None), "")
+        self.supervisor.halt(Breach("lockout:reported", reason, run=run))
+        if connection.is_outsider:
+            connection.close()
+
+    def parked(self, connection: Connection, request: protocol.Parked) -> None:
+        engine = self.ledger.engine
+        engine.consent.expire(self.ledger.now())
+        listed = [
+            {"approval": name, "status": it.status, "kind": it.asked.kind, "reason": it.reason, "retry": it.asked.retry}
+            | self.ledger.vault.content(it.asked)
+            for name, it in engine.state.approvals.items()
+        ]
+        if self.supervisor.commit():
+            connection.reply({"parked": listed})
+
+    def lane_of(self, connection: Connection, claimed: str | None) -> str:
+        if connection.lane is not None:
+            return connection.lane
+        return claimed if claimed is not None and connection.is_outsider else self.ledger.engine.config.lanes[0].name
+
+    def wake(self, *, only_events: bool = False) -> None:
+        """Judges held requests again, oldest first, because something that they wait on may have changed."""
+        for ticket in self.held.values():
+            if ticket.awaits_event or not only_events:
+                self._retry_in(ticket, 0)
+
+    def on_close(self, connection: Connection) -> None:
+        """Closing cancels a hold, uncharged."""
+        if ticket := self.held.get(connection):
+            self._release(ticket, self.ledger.now())
+            self.supervisor.commit()
+        if self.once.owners and self.once.disown(connection):
+            self.wake(only_events=True)
+
+    def _keep_content(self, ticket: Ticket, verdict: Pending | Unknown) -> bool:
+        """Stores what a person is asked about, before the record that tells them of it."""
+        assert isinstance(ticket.request, protocol.Act)
+        return not verdict.approval or self.once.keep_content(verdict.approval, ticket.request)
+
+    def _hold(self, ticket: Ticket, verdict: object, now: float) -> bool:
+        """Keeps the request waiting, if the verdict calls for that and the caller is willing."""
+        request = ticket.request
+        ticket.arrived = ticket.arrived or time.monotonic()
+        patience = float("inf") if request.hold is None else request.hold
+        if isinstance(verdict, Pending | Unknown) and isinstance(request, protocol.Act):
+            if verdict == Unknown():  # The caller checks the outside world next.
+                return False
+            patience, rule, until = min(patience, request.wait), "approval", None
+        elif isinstance(verdict, Hold):
+            rule, until = verdict.rule, verdict.until
+        else:
+            return False
+        left = ticket.arrived + patience - time.monotonic()
+        if left <= 0:
+            if not isinstance(verdict, Hold):
+                return False
+            ticket.terms.out_of_time = True
+            self.judge(ticket)
+            return True
+        if not ticket.held_run:
+            state, record = self.ledger.engine.state, ticket.record
+            ticket.held_run = record.run or state.processes.get(record.lane, "-")
+            kind = record.name if isinstance(record, records.Begin) else record.kind
+            held = records.Held(kind=kind, run=ticket.held_run, lane=record.lane, rule=rule, until=until)
+            self.ledger.engine.emit(held, now)
+            self.held[ticket.connection] = ticket
+        ticket.awaits_event = until is None
+        self._retry_in(ticket, min(left, 3600.0 if until is None else max(until - now, 0.001)))
+        self.supervisor.commit()
+        return True
+
+    def _retry_in(self, ticket: Ticket, seconds: float) -> None:
+        if ticket.timer:
+            ticket.timer.cancel()
+        ticket.timer = self.loop.call_later(seconds, lambda: self._retry(ticket))
+
+    def _retry(self, ticket: Ticket) -> None:
+        connection = ticket.connection
+        if connection.has_hung_up():
+            return connection.close()
+        if self.supervisor.is_doomed(connection):
+            return None
+        try:
+            return self.judge(ticket)
+        except RequestError as error:
+            self._release(ticket, self.ledger.now())
+            return connection.reply({"error": str(error)})
+
+    def _release(self, ticket: Ticket, now: float) -> None:
+        if self.held.pop(ticket.connection, None):
+            if ticket.timer:
+                ticket.timer.cancel()
+            self.ledger.engine.emit(records.Released(run=ticket.held_run), now)

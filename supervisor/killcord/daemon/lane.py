@@ -1,0 +1,185 @@
+"""One command under the supervisor: when it may start, and what follows when it exits."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from typing import TYPE_CHECKING
+
+from killcord.daemon.launch import Launch
+from killcord.daemon.loop import Timer
+from killcord.engine.records import Begin, Outcome
+from killcord.engine.verdicts import Begun, Breach, Hold, Terms
+from killcord.errors import EXIT_LOCKED
+from killcord.process import guardian, leftovers
+from killcord.process.child import Child
+from killcord.process.streams import Streams
+from killcord.process.tree import MARKER, is_exact, make_cgroup, remove_cgroup
+from killcord.text import plain
+from killcord.units import span
+
+if TYPE_CHECKING:
+    from killcord.daemon.supervisor import Supervisor
+    from killcord.process.spawn import Spec
+
+_BACK_OFF_S = (0.1, 20.0)
+_HEALTHY_AFTER_S = 60.0
+
+
+class Lane:
+    def __init__(self, supervisor: Supervisor, name: str, launch: Launch) -> None:
+        self.supervisor, self.name, self.launch = supervisor, name, launch
+        self.ledger, self.loop = supervisor.ledger, supervisor.loop
+        self.label = f"lane {name}" if name else "the agent"
+        self.child: Child | None = None
+        self.streams: Streams | None = None
+        self.noted: leftovers.RunningTree | None = None
+        self.wanted = True  # It should be started, once nothing stands in the way.
+        self.status = 0
+        self.run = ""
+        self._resting = self._blind = False
+        self._crashed = False
+        self._not_before = self._started_at = self._back_off = 0.0
+        self._grace: Timer | None = None
+
+    def start_if_allowed(self) -> None:
+        if self.child or not self.wanted or time.monotonic() < self._not_before:
+            return
+        engine, now = self.ledger.engine, self.ledger.now()
+        verdict: object = None
+        if self._crashed:
+            self._crashed = False
+            verdict = engine.crash(self.name, self.status, now)
+        verdict = verdict or engine.begin(Begin(name=self.name, lane=self.name, process=True), Terms(), now)
+        if isinstance(verdict, Breach):
+            self.supervisor.halt(verdict)
+        elif isinstance(verdict, Hold):
+            engine.notice(f"{verdict.rule}:start", f"{self.label} waits to start: {verdict.rule}", now)
+            self.supervisor.commit()
+        elif isinstance(verdict, Begun):
+            self.run = verdict.run
+            if self.supervisor.commit():
+                self._spawn()
+            else:
+                engine.end(self.run, "interrupted", now)
+
+    def start_afresh(self) -> None:
+        self.wanted, self._crashed, self._not_before, self._back_off = True, False, 0.0, 0.0
+
+    def kill(self) -> None:
+        if self.child:
+            self.supervisor.doomed.add(self.name)
+            self.child.kill()
+
+    def kill_after(self, seconds: float) -> None:
+        if self.child and not self._grace:
+            self._grace = self.loop.call_later(seconds, self.kill)
+
+    def rest(self, grace_s: float) -> None:
+        """Stops the agent for quiet hours. It is no crash, and it starts again after them."""
+        if self.child and not self._resting:
+            self._resting = True
+            self.child.order(guardian.TO_GROUP + signal.SIGTERM)
+            self.kill_after(grace_s)
+
+    def tick(self) -> None:
+        if self.child and self.streams:
+            self.child.tick()
+            self.streams.attach()
+            # It would block on its full pipe anyway, but not before it had acted on a lockout that we cannot see.
+            if (blind := self.streams.is_blind()) != self._blind:
+                self.child.order(guardian.FREEZE if blind else guardian.THAW)
+                self._blind = blind
+                self.streams.drain()
+
+    def _spawn(self) -> None:
+        supervisor, token = self.supervisor, os.urandom(8).hex()
+        self.noted = leftovers.RunningTree(token, make_cgroup(token) if is_exact() else "")
+        supervisor.doomed.discard(self.name)
+        self._resting = self._blind = False
+        self._started_at = time.monotonic()
+        supervisor.before_start()
+        if self.ledger.engine.state.locked:
+            remove_cgroup(self.noted.cgroup)
+            self.ledger.engine.end(self.run, "tripped", self.ledger.now())
+            self.noted = None
+            return supervisor.after_exit()
+        jobs = supervisor.jobs
+        self.streams = streams = Streams(
+            self.loop, supervisor.outlets, jobs.terminal, supervisor.lookout.for_output(self)
+        )
+        spec: Spec = {
+            "argv": self.launch.argv,
+            "env": self.launch.env | {MARKER: token},
+            "cwd": self.launch.cwd,
+            "token": token,
+            "cgroup": self.noted.cgroup,
+            "exact": is_exact(),
+            "ignored_signals": jobs.ignored_signals,
+            "open_files": supervisor.open_files,
+            "owns_terminal": streams.owns_terminal,
+            "foreground": streams.interactive,
+            "state_dir": self.ledger.folder.path,
+            "resume": self.ledger.folder.command("resume"),
+        }
+        supervisor.announce(spec)
+        self.child = Child(self.loop, spec, streams.for_agent, self)
+        streams.hand_over()
+        return self.child.release()
+
+    def on_started(self, failure: str) -> None:
+        assert self.child and self.streams and self.noted
+        if failure:
+            return self.supervisor.say(plain(failure))
+        if self.streams.interactive and not self.streams.owns_terminal and self.streams.terminal:
+            self.streams.terminal.lend(self.child.pid)
+        if born := leftovers.birth(self.child.pid):
+            self.noted.births[self.child.pid] = born
+        return self.supervisor.after_start()
+
+    def on_stopped(self, number: int) -> None:
+        self.supervisor.jobs.on_agent_stopped(self, number)
+
+    def on_guardian_lost(self, fault: str) -> None:
+        self.supervisor.halt(Breach(f"supervisor:guardian {fault}", f"the guardian {fault}", run=self.run))
+
+    def on_gone(self, status: int, survivors: list[str]) -> None:
+        """Every process of the tree is dead, but for `survivors`."""
+        assert self.child and self.streams
+        supervisor = self.supervisor
+        was_killed = self.name in supervisor.doomed or status > 128
+        self.streams.drain()
+        if was_killed and self.streams.interactive and self.streams.terminal:
+            supervisor.reset_screen()
+        self.streams.close(restore=was_killed)
+        supervisor.last_look(self, survivors)  # Its final words, or deeds, may yet trip.
+        engine, now = self.ledger.engine, self.ledger.now()
+        outcome: Outcome = "failed" if status else "finished"
+        if engine.state.locked:
+            outcome = "tripped"
+        elif self._resting or (supervisor.is_stopping and status):
+            outcome = "interrupted"
+        was_stopped = engine.end(self.run, outcome, now, status).outcome == "stopped"
+        self.status = EXIT_LOCKED if was_stopped else status
+        if not (self._resting or engine.state.locked):
+            self._plan_restart()
+        if self._grace:
+            self._grace.cancel()
+        self.child.dismiss()
+        self.child = self.streams = self.noted = self._grace = None
+        supervisor.after_exit()
+
+    def _plan_restart(self) -> None:
+        supervisor = self.supervisor
+        policy = self.ledger.engine.config.restart if supervisor.service and not supervisor.is_stopping else "never"
+        self.wanted = self._crashed = policy == "always" or (policy == "on-failure" and self.status != 0)
+        if self.wanted:
+            shortest, longest = _BACK_OFF_S
+            was_healthy = time.monotonic() - self._started_at >= _HEALTHY_AFTER_S
+            self._back_off = shortest if was_healthy else min(max(2 * self._back_off, shortest), longest)
+            self._not_before = time.monotonic() + self._back_off
+            self.loop.call_later(self._back_off, supervisor.advance)
+            supervisor.say(f"{self.label} exited with status {self.status}; restarting in {span(self._back_off)}")
+        elif supervisor.service and not supervisor.is_stopping:
+            supervisor.say(f"{self.label} exited with status {self.status} and stays down (restart = {policy})")
