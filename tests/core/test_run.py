@@ -4,6 +4,7 @@ import signal
 import sys
 
 import pytest
+
 from rig import is_alive, wait_for
 
 
