@@ -1,0 +1,44 @@
+"""What the commands that only look have in common."""
+
+import os
+import time
+
+import click
+
+from killcord.cli.options import Target
+from killcord.config.load import DEFAULT_FILE
+from killcord.config.schema import Config
+from killcord.errors import KillcordError
+from killcord.store import enforced, registry
+from killcord.store.folder import StateFolder
+
+
+def chosen_agent(target: Target) -> tuple[StateFolder, Config]:
+    """A mistyped name is an error, or it would pass for an agent that has done nothing."""
+    folder = target.folder()
+    if found := enforced.read(folder):
+        return folder, found.config
+    config = target.written_config()
+    has_file = target.file or (os.path.lexists(DEFAULT_FILE) and not target.name and not target.state_dir)
+    if not has_file and not os.path.isdir(folder.journal):
+        known = ", ".join(sorted(found.config.name for _, found in registry.agents()))
+        hint = f"Choose one with --name: {known}." if known else "Give its config with -c."
+        raise KillcordError(f"no such agent has run here (there is no {folder.journal}). {hint}")
+    return folder, config
+
+
+def past_time(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+    from killcord.insight.log import parse_time
+
+    try:
+        return None if text is None else parse_time(text, time.time())
+    except (ValueError, OverflowError):
+        raise click.BadParameter(
+            f'{text!r} is not a time. Write 2h, 03:10, 2027-01-02 or "2027-01-02 03:10".'
+        ) from None
+
+
+def check_lane(config: Config, lane: str | None) -> None:
+    if lane is not None and lane not in (names := [each.name for each in config.lane]):
+        hint = f"Use one of: {', '.join(names)}." if names else "It has no [[lane]] tables; leave --lane out."
+        raise KillcordError(f"{config.name} has no lane called {lane!r}. {hint}")

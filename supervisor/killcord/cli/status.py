@@ -1,0 +1,48 @@
+import os
+import time
+
+import click
+
+from killcord import protocol
+from killcord.cli.looking import chosen_agent
+from killcord.cli.options import Target, echo_json, json_option, targeted
+from killcord.config.load import DEFAULT_FILE
+from killcord.store import registry
+
+_WATCH_EVERY_S = 1.0
+
+
+@click.command()
+@targeted
+@json_option
+@click.option("-a", "--all", "everyone", is_flag=True, help="Every agent of this user, a line each.")
+@click.option("-w", "--watch", is_flag=True, help="Keep it live until Ctrl-C. With --json, print a line a second.")
+def status(target: Target, as_json: bool, everyone: bool, watch: bool) -> None:
+    """Show how full each limit is, what waits for you, and why an agent is locked.
+
+    It shows this folder's agent or the one that you name. If there is neither, it lists every agent.
+    """
+    from killcord.insight.status import Status, read_status
+    from killcord.insight.status_text import overview_lines, status_lines
+
+    is_named = target.file or target.name or target.state_dir or os.path.lexists(DEFAULT_FILE)
+    everyone = everyone or not (is_named or os.path.isdir(target.folder().path))
+    while True:
+        shown: Status | list[Status]
+        if everyone:
+            agents = sorted(registry.agents(), key=lambda agent: agent[1].config.name)
+            shown = [read_status(folder, found.config) for folder, found in agents]
+        else:
+            shown = read_status(*chosen_agent(target))
+        if not as_json:
+            lines = overview_lines(shown) if isinstance(shown, list) else status_lines(shown)
+            if watch:
+                click.clear()
+            click.echo("\n".join(lines))
+        elif watch:
+            click.echo(protocol.encode(shown))
+        else:
+            echo_json(shown)
+        if not watch:
+            return
+        time.sleep(_WATCH_EVERY_S)

@@ -1,0 +1,119 @@
+"""`killcord status` as a person reads it."""
+
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+from killcord.engine.records import Report
+from killcord.insight.status import Gauge, QuietWindow, Status, Waiting
+from killcord.insight.terminal import amount, bar, heading, items, money, table, when
+from killcord.messages import lock_lines
+from killcord.text import plain
+from killcord.units import span
+
+_COLOURS = {"locked": "red", "running": "green", "waiting": "yellow"}
+
+
+def overview_lines(agents: Sequence[Status]) -> list[str]:
+    if not agents:
+        return ["No agent has run as this user. Start one with: killcord run -- COMMAND"]
+    rows = []
+    for agent in agents:
+        fullest = max(agent.limits, key=lambda gauge: gauge.share)
+        notes = [str(agent.lock["reason"])] if agent.lock else []
+        notes += [f"{len(agent.approvals)} waiting for a person"] if agent.approvals else []
+        notes += ["quiet hours"] if agent.quiet and agent.quiet.active else []
+        notes += [f"{len(agent.unfed)} unfed"] if agent.unfed and agent.running else []
+        notes += ["see its warnings"] if agent.warnings else []
+        last = f"{span(agent.at - agent.last_record_at)} ago" if agent.last_record_at else "never"
+        use = f"{bar(fullest.share)} {amount(fullest.count, fullest.used)} of {plain(fullest.limit)}"
+        rows.append([plain(agent.name), _state(agent), last, use, plain("; ".join(notes))])
+    header = ("agent", "state", "last record", "fullest limit", "")
+    return [*table(rows, header=header), "", "For one agent: killcord status --name AGENT"]
+
+
+def status_lines(status: Status) -> list[str]:
+    lines = [f"{click.style(plain(status.name), bold=True)}: {_state(status)}{_since(status)}"]
+    if status.lock:
+        lines += ["", *items(lock_words(status), "red")]
+    sections = {
+        "Warnings": items(status.warnings, "yellow"),
+        "Waiting for a person": _approvals(status),
+        "Limits": table([_gauge(gauge, status.at) for gauge in status.limits], right=(1, 2)),
+        "Quiet hours": items([_quiet(status.quiet, status.at)]) if status.quiet else [],
+        "Lanes" if status.lanes[0].name else "This start": _lanes(status),
+        "Bounds that nothing is feeding": items(status.unfed, "yellow"),
+        "Bounds in force": items(status.bounds),
+        "Containment": items([status.supervisor.containment, *status.supervisor.notes]) if status.supervisor else [],
+    }
+    for title, body in sections.items():
+        lines += [heading(title), *body] if body else []
+    return lines
+
+
+def lock_words(status: Status) -> list[str]:
+    """Anyone may have written the sentinel, so its report is shown only if it is one."""
+    lock = status.lock or {}
+    try:
+        report = msgspec.convert(lock.get("report"), Report)
+    except msgspec.ValidationError:
+        report = None
+    lines = lock_lines(str(lock.get("rule")), str(lock.get("reason")), report, status.resume)
+    if survivors := lock.get("survivors"):
+        lines.insert(1, plain(f"These processes survived the kill: {survivors}"))
+    return lines
+
+
+def _state(status: Status) -> str:
+    word = "LOCKED" if status.locked else status.state
+    return click.style(word, fg=_COLOURS.get(status.state), bold=status.locked)
+
+
+def _since(status: Status) -> str:
+    if status.lock and "detected_at" in status.lock:
+        return plain(f" since {status.lock['detected_at']}")
+    if info := status.supervisor:
+        kind = "service" if info.service else "supervisor"
+        to_start = " to start the agent" if status.state == "waiting" else ""
+        return f"{to_start} ({kind} pid {info.pid}, up {span(max(0, status.at - info.started_at))})"
+    return f"; last record {when(status.last_record_at, status.at)}" if status.last_record_at else ""
+
+
+def _gauge(gauge: Gauge, now: float) -> list[str]:
+    if gauge.share >= 1:
+        frees = f"full until {when(gauge.frees_at, now)}" if gauge.frees_at else "never has room"
+    elif gauge.frees_at and gauge.empty_at:
+        frees = f"starts to free up in {span(gauge.frees_at - now)}, empty in {span(gauge.empty_at - now)}"
+    else:
+        frees = ""
+    words = f"of {plain(gauge.limit)}{' (built in)' * gauge.built_in}"
+    return [bar(gauge.share), f"{int(gauge.share * 100)}%", amount(gauge.count, gauge.used), words, frees]
+
+
+def _quiet(quiet: QuietWindow, now: float) -> str:
+    if quiet.start:
+        return f"next from {when(quiet.start, now)}" + (f", for {span(quiet.end - quiet.start)}" if quiet.end else "")
+    return "in force now" + (f", until {when(quiet.end, now)}" if quiet.end else "")
+
+
+def _approvals(status: Status) -> list[str]:
+    def row(waiting: Waiting) -> list[str]:
+        question = "outcome unknown; may it go again? " if waiting.retry else ""
+        lane = f"[{waiting.lane}] " if waiting.lane else ""
+        what = plain(f"{lane}{question}{waiting.kind} {waiting.preview}")
+        return [plain(waiting.approval), f"{span(status.at - waiting.asked_at)} ago", what]
+
+    rows = table([row(waiting) for waiting in status.approvals])
+    return [*rows, "  Answer with `killcord approve ID` or `killcord reject ID`."] if rows else []
+
+
+def _lanes(status: Status) -> list[str]:
+    named = bool(status.lanes[0].name)
+    rows = []
+    for lane in status.lanes:
+        if named or lane.run:
+            counts = [f"{count:,}" for count in (lane.actions, lane.turns, lane.tokens, lane.open_runs)]
+            rows.append([lane.name, lane.state, lane.run, span(lane.seconds), *counts, money(lane.usd)][not named :])
+    header = ["lane", "state", "run", "time", "actions", "turns", "tokens", "open runs", "cost"][not named :]
+    return table(rows, header=header, right=range(2 + named, 9)) if rows else []
