@@ -24,15 +24,15 @@ class Controls:
 
     def trip(self, connection: Connection, request: protocol.Trip) -> None:
         was_locked = self.ledger.engine.state.locked
-        self.supervisor.halt(Breach("manual", preview(request.reason, 500)))
+        self.supervisor.breaker.halt(Breach("manual", preview(request.reason, 500)))
         self.supervisor.when_all_gone(lambda: connection.reply({"ok": True, "was_locked": was_locked}))
 
     def resume(self, connection: Connection, request: protocol.Resume) -> None:
         self._require_person(connection, "resume")
-        if self.ledger.engine.state.locked and any(lane.child for lane in self.supervisor.lanes):
+        if self.ledger.engine.state.locked and self.supervisor.has_children():
             return self.supervisor.when_all_gone(lambda: self.supervisor.dispatch(connection, request))
         try:
-            was_locked = self.supervisor.unlock(reset=request.reset)
+            was_locked = self.supervisor.breaker.unlock(reset=request.reset)
         except OSError as error:
             raise RequestError(f"cannot remove {error.filename}: {error.strerror}.") from None
         return self.supervisor.reply_when_synced(connection, {"ok": True, "was_locked": was_locked})

@@ -90,7 +90,9 @@ class Desk:
         if type(verdict) is not Allow:
             if isinstance(verdict, Breach):
                 self._release(ticket, now)
-                return self.supervisor.halt(verdict)  # No reply: the caller is dead before it could catch anything.
+                return self.supervisor.breaker.halt(
+                    verdict
+                )  # No reply: the caller is dead before it could catch anything.
             if isinstance(verdict, Pending | Unknown) and not self._keep_content(ticket, verdict):
                 return None
             if self._hold(ticket, verdict, now):
@@ -130,7 +132,7 @@ class Desk:
 
     def _settle(self, connection: Connection, done: records.Done) -> None:
         if breach := self.ledger.engine.done(done, self.ledger.now()):
-            self.supervisor.halt(breach)
+            self.supervisor.breaker.halt(breach)
             if not connection.is_outsider:
                 return
         if self.supervisor.commit() or connection.is_outsider:
@@ -149,7 +151,7 @@ class Desk:
         detail = request.detail if isinstance(request.detail, str | None) else fingerprint(request.detail)[1]
         reason = f"a lockout was reported: {preview(detail, 500)}" if detail else "a lockout was reported"
         run = self.ledger.engine.state.processes.get(self.lane_of(connection, None), "")
-        self.supervisor.halt(Breach("lockout:reported", reason, run=run))
+        self.supervisor.breaker.halt(Breach("lockout:reported", reason, run=run))
         if connection.is_outsider:
             connection.close()
 

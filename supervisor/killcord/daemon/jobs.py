@@ -79,7 +79,7 @@ class Jobs:
         began = time.monotonic()
         os.kill(os.getpid(), signal.SIGSTOP)
         supervisor.ledger.clock.count_as_sleep(time.monotonic() - began)
-        supervisor.look()  # A lock that came meanwhile acts before the thaw.
+        supervisor.breaker.look()  # A lock that came meanwhile acts before the thaw.
         self._attach()
         for child, _ in running:
             child.order(guardian.THAW)

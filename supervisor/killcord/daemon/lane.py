@@ -53,7 +53,7 @@ class Lane:
             verdict = engine.crash(self.name, self.status, now)
         verdict = verdict or engine.begin(Begin(name=self.name, lane=self.name, process=True), Terms(), now)
         if isinstance(verdict, Breach):
-            self.supervisor.halt(verdict)
+            self.supervisor.breaker.halt(verdict)
         elif isinstance(verdict, Hold):
             engine.notice(f"{verdict.rule}:start", f"{self.label} waits to start: {verdict.rule}", now)
             self.supervisor.commit()
@@ -123,7 +123,7 @@ class Lane:
             "state_dir": self.ledger.folder.path,
             "resume": self.ledger.folder.command("resume"),
         }
-        supervisor.announce(spec)
+        supervisor.console.announce(spec)
         self.child = Child(self.loop, spec, streams.for_agent, self)
         streams.hand_over()
         return self.child.release()
@@ -131,7 +131,7 @@ class Lane:
     def on_started(self, failure: str) -> None:
         assert self.child and self.streams and self.noted
         if failure:
-            return self.supervisor.say(plain(failure))
+            return self.supervisor.console.say(plain(failure))
         if self.streams.interactive and not self.streams.owns_terminal and self.streams.terminal:
             self.streams.terminal.lend(self.child.pid)
         if born := leftovers.birth(self.child.pid):
@@ -142,7 +142,7 @@ class Lane:
         self.supervisor.jobs.on_agent_stopped(self, number)
 
     def on_guardian_lost(self, fault: str) -> None:
-        self.supervisor.halt(Breach(f"supervisor:guardian {fault}", f"the guardian {fault}", run=self.run))
+        self.supervisor.breaker.halt(Breach(f"supervisor:guardian {fault}", f"the guardian {fault}", run=self.run))
 
     def on_gone(self, status: int, survivors: list[str]) -> None:
         """Every process of the tree is dead, but for `survivors`."""
@@ -151,7 +151,7 @@ class Lane:
         was_killed = self.name in supervisor.doomed or status > 128
         self.streams.drain()
         if was_killed and self.streams.interactive and self.streams.terminal:
-            supervisor.reset_screen()
+            supervisor.console.reset_screen()
         self.streams.close(restore=was_killed)
         supervisor.last_look(self, survivors)  # Its final words, or deeds, may yet trip.
         engine, now = self.ledger.engine, self.ledger.now()
@@ -180,6 +180,8 @@ class Lane:
             self._back_off = shortest if was_healthy else min(max(2 * self._back_off, shortest), longest)
             self._not_before = time.monotonic() + self._back_off
             self.loop.call_later(self._back_off, supervisor.advance)
-            supervisor.say(f"{self.label} exited with status {self.status}; restarting in {span(self._back_off)}")
+            supervisor.console.say(
+                f"{self.label} exited with status {self.status}; restarting in {span(self._back_off)}"
+            )
         elif supervisor.service and not supervisor.is_stopping:
-            supervisor.say(f"{self.label} exited with status {self.status} and stays down (restart = {policy})")
+            supervisor.console.say(f"{self.label} exited with status {self.status} and stays down (restart = {policy})")

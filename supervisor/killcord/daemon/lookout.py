@@ -53,6 +53,6 @@ class Lookout:
             if rule.on_breach == "warn":
                 self.supervisor.warn(f"lockout:{rule.match}", reason)
             else:
-                self.supervisor.halt(Breach(f"lockout:{rule.match}", reason, run=lane.run if lane else ""))
+                self.supervisor.breaker.halt(Breach(f"lockout:{rule.match}", reason, run=lane.run if lane else ""))
 
         return Scanner(self.supervisor.loop, lambda: self._rules(file), on_match)

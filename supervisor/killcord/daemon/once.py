@@ -43,7 +43,7 @@ class Once:
         try:
             path = vault.keep_content(self.ledger.engine.state.approvals[approval].asked, request.args, request.key)
         except OSError as error:
-            self.supervisor.on_disk_error(error)
+            self.supervisor.breaker.on_disk_error(error)
             return False
         if path:
             self.supervisor.worker.submit(lambda: disk.sync_paths(path, vault.approvals))
