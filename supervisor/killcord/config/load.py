@@ -2,9 +2,11 @@
 
 import os
 import re
+import stat
 import sys
 import tomllib
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,10 +14,13 @@ from msgspec.structs import replace
 from killcord.config.schema import Approvals, Config, Limit
 from killcord.config.tables import read_table
 from killcord.errors import ConfigError
-from killcord.text import digest
+from killcord.text import digest, preview
 
 DEFAULT_FILE = "killcord.toml"
 MAX_FILE_BYTES = 1 << 20
+_MAX_KEY_DOTS = 100  # tomllib's time and memory grow with the square of this.
+_MISNAMED = ("killcord.toml.txt", "killcord.toml.toml", "Killcord.toml", "killcord.TOML", ".killcord.toml",
+             "killcord.tml", "killcord.yaml", "killcord.yml", "kilcord.toml", "killchord.toml")  # fmt: skip
 
 
 def load(file: str | None, flags: Mapping[str, Any] | None = None) -> Config:
@@ -25,8 +30,9 @@ def load(file: str | None, flags: Mapping[str, Any] | None = None) -> Config:
     data = read_bytes(path) if path else b""
     folder = os.path.dirname(path) or os.getcwd()
     table = parse(data, path)
-    read_table(Config, table, source=path, folder=folder)  # Alone first, so that an error names the right source.
-    config = read_table(Config, _overlay(table, flags), source="the command line", folder=folder)
+    config = read_table(Config, table, source=path, folder=folder)  # Alone, so that an error names the right source.
+    if flags:
+        config = read_table(Config, _overlay(table, flags), source="the command line", folder=folder)
     if "approval" in table and not config.approval.rules and config.approval.on_answer == Approvals().on_answer:
         raise ConfigError(f'{path}: [approval] does not say what needs approval. Add kind = ["publish"].')
     name = config.name or default_name(path)
@@ -45,12 +51,21 @@ def load(file: str | None, flags: Mapping[str, Any] | None = None) -> Config:
 
 def find(file: str | None) -> str:
     """The config's absolute path, or "" if there is none."""
-    return os.path.abspath(file or DEFAULT_FILE) if file or os.path.lexists(DEFAULT_FILE) else ""
+    if file == "":
+        raise ConfigError("-c was given an empty path, perhaps from a variable that is not set. Name the config.")
+    if file or os.path.lexists(DEFAULT_FILE):
+        return os.path.abspath(file or DEFAULT_FILE)
+    if misnamed := next(filter(os.path.isfile, _MISNAMED), None):
+        raise ConfigError(f"{os.path.abspath(misnamed)} would be ignored, with all its bounds. Name it {DEFAULT_FILE}.")
+    return ""
 
 
 def read_bytes(path: str) -> bytes:
     try:
-        with open(path, "rb") as stream:
+        # The supervisor reads this too, and must not hang on a pipe that the agent left in the file's place.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as stream:
+            if not stat.S_ISREG(os.fstat(stream.fileno()).st_mode) and path != os.devnull:
+                raise ConfigError(f"{path} is a pipe or a device, which cannot be read again. Save it as a file.")
             data = stream.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(
@@ -64,19 +79,27 @@ def read_bytes(path: str) -> bytes:
 def parse(data: bytes, path: str) -> dict[str, Any]:
     try:
         text = data.decode("utf-8-sig")
-        return tomllib.loads(text)
+        if any(line.partition("=")[0].count(".") > _MAX_KEY_DOTS for line in text.split("\n") if line[:1] != "#"):
+            raise RecursionError
+        return tomllib.loads(text, parse_float=Decimal)
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
     except RecursionError:
         raise ConfigError(f"{path} nests lists or tables too deeply. Check that it is the right file.") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
+    except (ValueError, ArithmeticError):
+        raise ConfigError(f"{path} holds a number too large to read. Check that it is the right file.") from None
 
 
 def _syntax_hint(text: str, error: str) -> str:
     lines = text.split("\n")
     number = re.search(r"line (\d+)", error)
-    line = lines[int(number[1]) - 1 if number else -1]
+    line = (lines[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2])[:500]
+    if not number and re.search("Unclosed|Unterminated|Expected \"'", error):
+        return " Look for a quote or a bracket that was never closed."
+    if "overwrite" in error and "=" in line:
+        return f"\n  {preview(line.strip())}\nIt is set twice. Remove one, or start a new table above it."
     hints = {
         "\0": "The file looks like UTF-16. Save it again with the encoding UTF-8.",
         r"\r.": "Its lines end in a bare carriage return. Save it again with LF or CRLF line ends.",
@@ -84,11 +107,13 @@ def _syntax_hint(text: str, error: str) -> str:
         r"[^\S \t\r]|[\u200b\ufeff]": "It holds an invisible or non-breaking space. Type the line again.",
         r'".*\\': "Put text with backslashes in single quotes.",
         r"^\s*\[\w+\]": "A table that repeats takes double brackets, such as [[limit]]; others may appear once.",
-        r"=\s*[\d.]+,\d": "Write numbers without commas, such as 10_000 or 2.50.",
+        r"^\s*(;|//)": "Start a comment with #.",
+        r"^\s*[\w-]+:": 'This is TOML, not YAML. Write it as key = "value".',
+        r"=\s*[\d.]+[, ]\d": "Write numbers without commas or spaces, such as 10_000 or 2.50.",
         r"=\s*[^\s\"'\[]": 'Put text, durations and times in quotes, such as "24h"; true and false are lower case.',
     }
     hint = next((hint for sign, hint in hints.items() if re.search(sign, line)), 'Write it as key = "value".')
-    return f"\n  {line.strip()[:120]}\n{hint}"
+    return f"\n  {preview(line.strip())}\n{hint}"
 
 
 def _overlay(table: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:

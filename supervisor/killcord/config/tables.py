@@ -2,14 +2,15 @@
 
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from msgspec import NODEFAULT
 
 from killcord.config import values
-from killcord.config.schema import DERIVED, Table
+from killcord.config.schema import DERIVED, Config, Table
 from killcord.errors import ConfigError
+from killcord.text import preview
 
 T = TypeVar("T", bound=Table)
 
@@ -18,11 +19,12 @@ def read_table(cls: type[T], table: object, *, source: str, folder: str, where: 
     """`source` names the file or flags in errors; relative paths start at `folder`."""
     place = f"{source}: {where}" if where else source
     if not isinstance(table, Mapping):
-        raise ConfigError(f"{place} must be one table. Start it with a [{where}] line, in single brackets.")
-    fields = _settings(cls)
+        header = next(header for header, found in tables() if found is cls)
+        raise ConfigError(f"{place} must be a table. Put its settings under a {header} line.")
+    fields = settings(cls)
     for key in table:
         if key not in fields:
-            raise ConfigError(f"{place}: unknown setting {key!r}. {_fix_for_unknown(key, fields, where)}")
+            raise ConfigError(f"{place}: unknown setting {key!r:.80}. {_fix_for_unknown(key, fields, where)}")
     found = {}
     for key, (attribute, kind, default) in fields.items():
         inner = f"{where}.{key}" if where else key
@@ -38,7 +40,8 @@ def read_table(cls: type[T], table: object, *, source: str, folder: str, where: 
         raise ConfigError(f"{place}: {error}") from None
 
 
-def _settings(cls: type[Table]) -> dict[str, tuple[str, Any, object]]:
+def settings(cls: type[Table]) -> dict[str, tuple[str, Any, object]]:
+    """The attribute, type and default for each key that a person may write."""
     names, defaults = cls.__struct_fields__, cls.__struct_defaults__
     padded = (NODEFAULT,) * (len(names) - len(defaults)) + defaults
     return {
@@ -48,12 +51,27 @@ def _settings(cls: type[Table]) -> dict[str, tuple[str, Any, object]]:
     }
 
 
-def _fix_for_unknown(key: str, known: Mapping[str, object], where: str) -> str:
-    from killcord.config.schema import Config
+def tables(cls: type[Table] = Config, prefix: str = "") -> Iterator[tuple[str, type[Table]]]:
+    """Every table below `cls`, with the line that starts it."""
+    for key, (_, kind, _) in settings(cls).items():
+        inner = kind if isinstance(kind, type) else get_args(kind)[0]
+        if isinstance(inner, type) and issubclass(inner, Table):
+            yield f"[[{prefix}{key}]]" if get_origin(kind) is tuple else f"[{prefix}{key}]", inner
+            yield from tables(inner, f"{prefix}{key}.")
 
-    if where and key in _settings(Config):
+
+def _fix_for_unknown(key: str, known: Mapping[str, object], where: str) -> str:
+    if key in settings(Config):
         return "It is a top-level setting: move it above the first [table] line."
-    return values.suggest(key, known)
+    homes = [header for header, cls in tables() if key in settings(cls) and "." not in header]
+    nearest = values.suggest(key, known)
+    return f"It belongs under {' or '.join(homes)}. {nearest if where else ''}".strip() if homes else nearest
+
+
+def _as_written(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return preview(repr(value) if isinstance(value, str | list | dict) else str(value))
 
 
 def _read(kind: Any, value: Any, source: str, folder: str, where: str) -> object:
@@ -77,7 +95,8 @@ def _read(kind: Any, value: Any, source: str, folder: str, where: str) -> object
         assert origin is Annotated
         cleaned = arguments[1](value)
     except ValueError as error:
-        raise ConfigError(f"{source}: {where} = {value!r:.200} {error}") from None
+        shown = "" if values.url in arguments else f" = {_as_written(value)}"  # A URL may be a secret.
+        raise ConfigError(f"{source}: {where}{shown} {error}") from None
     return (
         os.path.abspath(os.path.join(folder, os.path.expanduser(cleaned))) if arguments[1] is values.path else cleaned
     )

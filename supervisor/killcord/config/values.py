@@ -2,7 +2,6 @@
 
 import datetime
 import difflib
-import math
 import re
 import shlex
 from collections.abc import Iterable
@@ -37,13 +36,13 @@ def duration(value: object) -> float:
     fix = 'Write a number and a unit (ms, s, m, h, d), such as "30s" or "24h".'
     if not isinstance(value, str):
         raise ValueError(f"has no unit. {fix}")
-    if re.search(r"\d\s*M\b", value):
+    if re.search(r"(?<![A-Za-z])M\b", value):
         raise ValueError('could mean minutes or months. Write "m" for minutes, or days such as "30d".')
-    text = "".join(value.lower().split())
-    if text in _UNIT_S:
-        text = "1" + text
-    parts = re.findall(r"(\d+\.?\d*|\.\d+)([a-z]+)", text)
-    if not parts or "".join(map("".join, parts)) != text or any(unit not in _UNIT_S for _, unit in parts):
+    text = " ".join(value.lower().split())
+    text = "1" + text if text in _UNIT_S else {"hourly": "1h", "daily": "1d", "weekly": "1w"}.get(text, text)
+    part = re.compile(r"(\d{1,15}(?:\.\d{1,9})?|\.\d{1,9})\s?([a-z]+)[\s,]*")
+    parts = part.findall(text)
+    if not parts or part.sub("", text) or any(unit not in _UNIT_S for _, unit in parts):
         raise ValueError(f"is not a length of time. {fix}")
     seconds = sum(float(number) * _UNIT_S[unit] for number, unit in parts)
     if not 0.001 <= seconds <= 3660 * DAY_S:
@@ -55,7 +54,7 @@ def time_of_day(value: object) -> int:
     """Seconds after midnight."""
     if isinstance(value, datetime.time):
         return value.hour * 3600 + value.minute * 60 + value.second
-    text = "".join(str(value).lower().split()).replace(".m.", "m")
+    text = "".join(str(value).lower().split()).removesuffix(".").replace(".m", "m")
     text = {"midnight": "0:00", "noon": "12:00", "24:00": "0:00"}.get(text, text)
     found = re.fullmatch(r"(\d\d?)(?:[:.]([0-5]\d)(?::([0-5]\d))?)?([ap]m)?", text)
     if isinstance(value, str) and found and (found[2] or found[4]):
@@ -64,7 +63,7 @@ def time_of_day(value: object) -> int:
             return (hour % 12 + 12 * (found[4] == "pm")) * 3600 + minute * 60 + second
         if not found[4] and hour < 24:
             return hour * 3600 + minute * 60 + second
-    raise ValueError('is not a time of day. Write it as "18:00" or "6pm".')
+    raise ValueError('is not a time of day. Write it as "18:00" or "6pm"; a zone goes in `timezone`.')
 
 
 def weekdays(value: object) -> tuple[int, ...]:
@@ -72,15 +71,16 @@ def weekdays(value: object) -> tuple[int, ...]:
 
     def index(word: str) -> int:
         for number, day in enumerate(WEEKDAYS):
-            if len(word) >= 3 and day.startswith(word):
+            if len(word) >= 3 and f"{day}s".startswith(word):
                 return number
         raise ValueError(f"has no day called {word!r}. {suggest(word, WEEKDAYS)}")
 
     days: set[int] = set()
-    for word in ",".join(words(value)).lower().replace(" ", "").split(","):
-        first, _, last = {"weekday": "mon-fri", "weekend": "sat-sun"}.get(word.removesuffix("s"), word).partition("-")
+    written = re.sub(r" ?[-\u2013] ?| to ", "-", " ".join(" ".join(words(value)).lower().split()))
+    for word in re.split(r"[, ]+", written):
+        first, dash, last = {"weekday": "mon-fri", "weekend": "sat-sun"}.get(word.rstrip("s"), word).partition("-")
         start = index(first)
-        days.update((start + offset) % 7 for offset in range((index(last or first) - start) % 7 + 1))
+        days.update((start + offset) % 7 for offset in range((index(last if dash else first) - start) % 7 + 1))
     return tuple(sorted(days))
 
 
@@ -90,6 +90,8 @@ def timezone(value: object) -> str:
     name = text(value).strip()
     if name.lower() == "local":
         return ""
+    if city := {"est": "America/New_York", "mst": "America/Denver"}.get(name.lower()):
+        raise ValueError(f"never moves to summer time, so it would be an hour out. Use a city, such as {city!r}.")
     try:
         return zoneinfo.ZoneInfo(name).key
     except (KeyError, ValueError, OSError):
@@ -104,7 +106,7 @@ def timezone(value: object) -> str:
 
 def amount(value: object) -> Decimal:
     written = str(value).strip().removeprefix("$")
-    if isinstance(value, float) and math.isfinite(value):
+    if isinstance(value, float | Decimal) and abs(Decimal(written).adjusted()) < 20:
         written = f"{Decimal(written):f}"
     if not re.fullmatch(r"\d+(_\d+)*(\.\d+)?", written) or Decimal(written) > 10**15:
         raise ValueError("is not an amount. Write a plain number from 0 up, such as 150, 2_000_000 or 2.50.")
@@ -113,7 +115,7 @@ def amount(value: object) -> Decimal:
 
 def whole(value: object) -> int:
     number = amount(value)
-    if number != int(number):
+    if number != int(number) or number.as_tuple().exponent == -3:  # 2.000 is two thousand in much of the world.
         raise ValueError("is not a whole number. Leave out the fraction, or write thousands as 1_000.")
     return int(number)
 
@@ -125,7 +127,7 @@ def positive(value: object) -> int:
 
 
 def chat_number(value: object) -> int:
-    if not re.fullmatch(r"-?\d+", str(value).strip()):
+    if not re.fullmatch(r"-?\d{1,18}", str(value).strip()):
         raise ValueError("is not a Telegram id. `killcord init --telegram` finds it for you.")
     return int(str(value))
 
@@ -144,7 +146,19 @@ def text(value: object) -> str:
 
 def path(value: object) -> str:
     """The loader makes a setting read by this absolute, starting at the config's folder."""
-    return text(value)
+    written = text(value).strip()
+    if re.match(r"\$[\w{]", written) or "*" in written:
+        raise ValueError("is taken as written, with no variables or wildcards. Name one path; ~ is your home.")
+    if re.fullmatch(r"\d+:[\w-]{30,}", written):
+        raise ValueError("looks like the token itself. Put the token in a file, and give that file's path.")
+    return written
+
+
+def url(value: object) -> str:
+    written = text(value).strip()
+    if not re.fullmatch(r"(?i)https?://[^\s/?#]+([/?#]\S*)?", written):
+        raise ValueError("is not a web address. Start it with https:// or http://, and leave out any spaces.")
+    return written
 
 
 def name(value: object) -> str:
@@ -163,26 +177,54 @@ def words(value: object) -> tuple[str, ...]:
 def kinds(value: object) -> tuple[str, ...]:
     found = words(value)
     for kind in found:
-        if len(parts := re.split(r"\s*[,|]\s*", kind)) > 1:
-            raise ValueError(f"would match only a kind with that exact name. Write a list: {parts}.")
+        if len(parts := re.split(r"[,|]", kind)) > 1:
+            listed = [part.strip() for part in parts]
+            raise ValueError(f"would match only a kind with that exact name. Write a list: {listed}.")
+        if kind.lower() in ("all", "any"):
+            raise ValueError('would match only a kind with that exact name. For every kind, write "*".')
+        if re.search(r"^\^|\$$|\.\+|(?:^|_)\.\*", kind):
+            raise ValueError('is read as a glob, not a regular expression. Write * for any text, as in "mcp__*".')
+        if re.fullmatch(r"\w+\(.*\)", kind):
+            raise ValueError(
+                "names arguments, which are no part of a kind. Keep the tool's name; approvals take `match`."
+            )
     return found
 
 
 def command(value: object) -> tuple[str, ...]:
     if isinstance(value, str):
-        lexer = shlex.shlex(value, punctuation_chars=True)
-        if any(token[0] in "|&;<>" for token in lexer):
-            raise ValueError(f'needs a shell. Write ["sh", "-c", {value!r}].')
-        value = shlex.split(value)
+        value = _split_command(value)
     if not isinstance(value, list) or not value or not all(isinstance(w, str) and "\0" not in w for w in value):
         raise ValueError('is not a command. Write it as ["python", "bot.py"], with every word in quotes.')
+    if not value[0].strip():
+        raise ValueError('names no program. Write it as ["python", "bot.py"].')
     return tuple(value)
 
 
+def _split_command(line: str) -> list[str]:
+    try:
+        split = shlex.split(line)
+    except ValueError:
+        raise ValueError('has an unclosed quote. Close it, or write a list such as ["python", "bot.py"].') from None
+    # Quoted text is blanked, unless a shell would expand something in it.
+    bare = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\$`])*\"""", "_", line.strip())
+    if re.search(r"[|&;<>$`\n]|^\w+=|(?:^|\s)~", bare):
+        raise ValueError(f'needs a shell. Write ["sh", "-c", {line!r}].')
+    return split
+
+
 def pattern(value: object) -> str:
+    if isinstance(value, list):
+        raise ValueError('is a list. Write one regular expression, with | between the choices: "this|that".')
     written = text(value)
     if "\b" in written:
         raise ValueError(r"holds a backspace. Use single quotes, in which \b means a word boundary.")
+    if "\n" in written:
+        raise ValueError("holds a line break, which no single line can match. Write it on one line, in single quotes.")
+    if re.fullmatch(r"/.+/[gm]?i[gm]?", written):
+        raise ValueError("would look for those slashes. Leave them out; to ignore case, start with (?i).")
+    if tag := re.search(r"(?<!\\)\[([A-Z]{4,}|[Ee]rror|[Ww]arn(?:ing)?)\](?![*+?{])", written):
+        raise ValueError(f"would match just one of the letters in {tag[0]}. Write \\[{tag[1]}\\], in single quotes.")
     try:
         search = matcher(written)
     except ValueError as error:
