@@ -13,6 +13,7 @@ from killcord.engine.records import Begin, Outcome
 from killcord.engine.verdicts import Begun, Breach, Hold, Terms
 from killcord.errors import EXIT_LOCKED
 from killcord.process import guardian, leftovers
+from killcord.process.anchors import Anchors
 from killcord.process.child import Child
 from killcord.process.streams import Streams
 from killcord.process.tree import MARKER, is_exact, make_cgroup, remove_cgroup
@@ -42,6 +43,7 @@ class Lane:
         self._crashed = False
         self._not_before = self._started_at = self._back_off = 0.0
         self._grace: Timer | None = None
+        self._anchors = Anchors(())
 
     def start_if_allowed(self) -> None:
         if self.child or not self.wanted or time.monotonic() < self._not_before:
@@ -86,12 +88,18 @@ class Lane:
     def tick(self) -> None:
         if self.child and self.streams:
             self.child.tick()
+            self._check_code()
             self.streams.attach()
             # It would block on its full pipe anyway, but not before it had acted on a lockout that we cannot see.
             if (blind := self.streams.is_blind()) != self._blind:
                 self.child.order(guardian.FREEZE if blind else guardian.THAW)
                 self._blind = blind
                 self.streams.drain()
+
+    def _check_code(self) -> None:
+        if moved := self._anchors.moved():
+            reason = f"{moved[0]}, which holds killcord's own code, was moved. Check that it is back as it was"
+            self.supervisor.breaker.halt(Breach("tamper:code", reason, run=self.run))
 
     def _spawn(self) -> None:
         supervisor, token = self.supervisor, os.urandom(8).hex()
@@ -105,21 +113,29 @@ class Lane:
             self.ledger.engine.end(self.run, "tripped", self.ledger.now())
             self.noted = None
             return supervisor.after_exit()
-        jobs = supervisor.jobs
+        jobs, isolation = supervisor.jobs, self.launch.isolation
+        self._anchors = Anchors(isolation.code)
         self.streams = streams = Streams(
-            self.loop, supervisor.outlets, jobs.terminal, supervisor.lookout.for_output(self)
+            self.loop,
+            supervisor.outlets,
+            jobs.terminal,
+            supervisor.lookout.for_output(self),
+            sealed=isolation.is_sealed,
         )
         spec: Spec = {
             "argv": self.launch.argv,
             "env": self.launch.env | {MARKER: token},
             "cwd": self.launch.cwd,
             "token": token,
+            "brand": leftovers.brand_of(self.ledger.folder),
             "cgroup": self.noted.cgroup,
             "exact": is_exact(),
             "ignored_signals": jobs.ignored_signals,
             "open_files": supervisor.open_files,
             "owns_terminal": streams.owns_terminal,
             "foreground": streams.interactive,
+            "own_session": streams.owns_terminal or isolation.is_sealed,
+            "walls": isolation.walls(self.ledger.engine.config),
             "state_dir": self.ledger.folder.path,
             "resume": self.ledger.folder.command("resume"),
         }
@@ -153,6 +169,9 @@ class Lane:
         if was_killed and self.streams.interactive and self.streams.terminal:
             supervisor.console.reset_screen()
         self.streams.close(restore=was_killed)
+        self._check_code()
+        self._anchors.put_back()
+        self._anchors.close()
         supervisor.last_look(self, survivors)  # Its final words, or deeds, may yet trip.
         engine, now = self.ledger.engine, self.ledger.now()
         outcome: Outcome = "failed" if status else "finished"

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from killcord.config.schema import Config
 from killcord.daemon.server import MAX_PATH_BYTES, SOCKET_NAME
+from killcord.process.isolation import Isolation
 from killcord.store import disk
 from killcord.store.folder import StateFolder
 
@@ -24,6 +25,7 @@ class Launch(Struct):
     argv: list[str]
     env: dict[str, str]
     cwd: str
+    isolation: Isolation
     notes: list[str] = []  # Said at the start and shown by `status`.
 
 
@@ -89,11 +91,15 @@ def own_environment(runtime: Runtime) -> dict[str, str]:
 
 def prepare(config: Config, runtime: Runtime) -> tuple[dict[str, Launch], list[Sidecar]]:
     """A Launch for each lane, by name."""
-    env = own_environment(runtime)
+    isolation = Isolation(config, runtime.path)
+    env = isolation.environment(own_environment(runtime))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), runtime.python_path)))
     if config.lockout:
         env["PYTHONUNBUFFERED"] = "1"  # Or a print would sit in a buffer while the agent carried on.
-    launches = {lane.name: Launch(list(lane.command), dict(env), config.workdir) for lane in config.lanes}
+    launches = {
+        lane.name: Launch(list(lane.command), dict(env), config.workdir, isolation, list(isolation.notes))
+        for lane in config.lanes
+    }
     sidecars = [import_module(name).wire(config, launches, runtime) for name in GATEWAYS]
     return launches, [sidecar for sidecar in sidecars if sidecar]
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from killcord.daemon.connection import Connection
 from killcord.daemon.loop import Loop
 from killcord.process.leftovers import birth
+from killcord.process.tree import guardians_above
 from killcord.protocol import AnyRequest, encode
 from killcord.store import disk
 from killcord.store.clock import uptime
@@ -65,6 +66,7 @@ class Server:
         self._listener: socket.socket | None = None
         self._inode: int | None = None
         self._unchecked_bytes = 0
+        self._own_guardians = guardians_above(os.getpid())
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._room = MAX_CONNECTIONS if descriptors < 0 else max(8, descriptors - _SPARE_DESCRIPTORS)
         self._room = min(self._room, MAX_CONNECTIONS)
@@ -111,6 +113,8 @@ class Server:
     def _admit(self, sock: socket.socket) -> None:
         pid, uid = peer(sock)
         lane, is_outsider = self.whereabouts(pid)
+        if is_outsider and not guardians_above(pid) <= self._own_guardians:  # Another agent is no person either.
+            is_outsider = False
         if lane is None and uid not in (os.geteuid(), 0):
             problem = "only the agent's tree and killcord's owner may use this socket."
         elif len(self.connections) >= self._room + 16 * is_outsider:

@@ -32,7 +32,7 @@ from killcord.engine.rules.quiet_hours import Schedule
 from killcord.errors import EXIT_LOCKED, RequestError
 from killcord.process import guardian, leftovers
 from killcord.process.outlet import Outlet
-from killcord.process.tree import PR_SET_CHILD_SUBREAPER, is_exact, prctl
+from killcord.process.tree import become_subreaper, is_exact
 from killcord.store import disk, sentinel
 from killcord.store.enforced import Enforced
 from killcord.store.folder import StateFolder
@@ -101,7 +101,7 @@ class Supervisor:
     def _open(self) -> None:
         ledger = self.ledger
         if is_exact():
-            prctl(PR_SET_CHILD_SUBREAPER, 1)
+            become_subreaper()
         launches, sidecars = launch.prepare(ledger.engine.config, self.runtime)
         self.lanes = [Lane(self, name, each) for name, each in launches.items()]
         ledger.enforced.save(self.folder, durable=False)

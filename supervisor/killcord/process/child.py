@@ -48,7 +48,7 @@ class Child:
             paths = [package] if spec["exact"] else [package, *sys.path[1:]]
             argv = [sys.executable, "-IS", "-c", _BOOT, str(channel.fileno()), str(pulse.fileno()), *paths]
             actions = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in streams.items()]
-            if spec["owns_terminal"]:
+            if spec["own_session"]:
                 self.guardian = os.posix_spawn(sys.executable, argv, os.environ, file_actions=actions, setsid=True)
             else:
                 self.guardian = os.posix_spawn(sys.executable, argv, os.environ, file_actions=actions, setpgroup=0)

@@ -14,16 +14,9 @@ import select
 import signal
 import time
 
+from killcord.process.libc import PR_SET_NAME, Thaw, prctl
 from killcord.process.spawn import catchable_signals, spawn
-from killcord.process.tree import (
-    KILL_WAIT_S,
-    PR_SET_CHILD_SUBREAPER,
-    PR_SET_NAME,
-    open_tree,
-    prctl,
-    remove_cgroup,
-    send,
-)
+from killcord.process.tree import GUARDIAN_NAME, KILL_WAIT_S, become_subreaper, open_tree, remove_cgroup, send
 from killcord.store import sentinel
 
 TYPE_CHECKING = False
@@ -37,6 +30,7 @@ KILL, FREEZE, SUSPEND, THAW, STOPPING, DISMISS = range(200, 206)
 # Misses are counted, not seconds, so sleep or a paused container costs one miss however long it lasts.
 CHECK_EVERY_S = 1.5
 MISSES_ALLOWED = 3
+_THAW_AFTER_S = 2
 _SCAN_EVERY_S = 0.1
 
 
@@ -62,14 +56,17 @@ class Guardian:
         for fd in (0, 1, 2):  # The agent's streams must close when the agent closes them.
             os.dup2(null, fd)
         self.tell(f"failed {failure}" if failure else f"started {self.agent}")
+        if not self.agent:
+            self.status = 125
         try:
             fault = self.watch()
         finally:
             self.kill()
-        if fault:
-            self.lock(fault)
+        is_settled = bool(fault) and self.lock(fault)
         self.sweep()
         remove_cgroup(self.spec["cgroup"])
+        if is_settled:
+            self.remove_note()
         if fault and os.getppid() == self.supervisor:
             send(self.supervisor, signal.SIGKILL)  # It holds the state folder, which the next start needs.
 
@@ -77,7 +74,10 @@ class Guardian:
         """Returns what became of the supervisor, or "" if it dismissed us."""
         misses, check_at = 0, time.monotonic() + CHECK_EVERY_S
         forks = getattr(self.tree, "forks", None)
+        thaw = Thaw() if self.spec["exact"] else None
         while True:
+            if thaw:
+                thaw.put_off(_THAW_AFTER_S)
             wait = max(0.0, check_at - time.monotonic())
             sources = [self.channel, self.wake, *([forks] if forks else [])]
             ready = select.select(sources, [], [], wait if self.spec["exact"] else min(wait, _SCAN_EVERY_S))[0]
@@ -95,7 +95,8 @@ class Guardian:
                 self.sweep()
             if time.monotonic() >= check_at:
                 check_at = time.monotonic() + CHECK_EVERY_S
-                misses = 0 if _read(self.pulse) or self.suspended else misses + 1
+                is_safe = _read(self.pulse) or self.suspended or (self.status is None and self.tree.is_frozen())
+                misses = 0 if is_safe else misses + 1
                 if misses >= MISSES_ALLOWED:
                     return "stopped responding"
                 _write(self.pulse, b".")
@@ -156,15 +157,25 @@ class Guardian:
         self.swept = True
         self.tell(f"exited {128 + signal.SIGKILL if self.status is None else self.status}")
 
-    def lock(self, fault: str) -> None:
+    def lock(self, fault: str) -> bool:
         """A stop that was asked for never locks, nor does the end of a container, whose first process that was."""
         folder = self.spec["state_dir"]
         try:
             if not (self.stopping or (self.supervisor == 1 and fault == "died") or sentinel.find(folder)):
                 reason = f"the supervisor {fault}, so the guardian killed the agent"
                 sentinel.write(folder, f"supervisor:{fault}", reason, self.spec["resume"])
-            os.unlink(os.path.join(folder, sentinel.RUNNING))
-        except OSError:  # The marker stays, so the next start locks instead.
+        except OSError:  # The note of a running agent stays, so the next start locks instead.
+            return False
+        return True
+
+    def remove_note(self) -> None:
+        """Only while it is still ours: the next supervisor may have started already."""
+        path = os.path.join(self.spec["state_dir"], sentinel.RUNNING)
+        try:
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as note:
+                if self.spec["token"].encode() in (note.read() or b""):
+                    os.unlink(path)
+        except OSError:
             return
 
     def tell(self, news: str) -> None:
@@ -186,11 +197,11 @@ def _write(fd: int, data: bytes) -> None:
 
 
 def main(channel: int, pulse: int) -> None:
-    prctl(PR_SET_NAME, b"killcord-guard")  # Out of the way of a careless `pkill python`.
+    prctl(PR_SET_NAME, GUARDIAN_NAME)
     with open(pulse, "rb", closefd=False) as source:
         spec: Spec = marshal.load(source)
     if spec["exact"]:
-        prctl(PR_SET_CHILD_SUBREAPER, 1)
+        become_subreaper()
     if spec["owns_terminal"]:
         import fcntl
         import termios

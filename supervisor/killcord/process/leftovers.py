@@ -1,5 +1,6 @@
 """A note of what is running, so that a later start can finish the job if supervisor and guardian both die."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -10,10 +11,15 @@ from msgspec import Struct
 
 from killcord.engine.verdicts import Breach
 from killcord.errors import KillcordError
-from killcord.process.tree import KILL_WAIT_S, MARKER, remove_cgroup, stat_fields
+from killcord.process import brand
+from killcord.process.tree import KILL_WAIT_S, MARKER, is_exact, remove_cgroup, stat_fields
 from killcord.store import disk
 from killcord.store.clock import boot_id
 from killcord.store.folder import StateFolder
+from killcord.text import digest
+
+_ENCLOSING = ".enclosing"
+_REFUSAL = "this command comes from inside an agent's tree, so it is refused. A person must run it."
 
 
 class RunningTree(Struct):
@@ -48,44 +54,75 @@ def world() -> str:
     return boot_id()
 
 
+def brand_of(folder: StateFolder) -> int:
+    """It needs no file, so it finds leftovers that deleted the note. The same path in a container is another agent."""
+    if not is_exact():
+        return 0
+    place = f"{world()} {os.readlink('/proc/self/ns/mnt')} {os.stat('/')[1:3]} {folder.path}"
+    return brand.FLOOR + int(digest(os.fsencode(place))[:12], 16)
+
+
 def note(folder: StateFolder, trees: list[RunningTree], *, stopping: bool) -> None:
-    if trees:
-        disk.replace(folder.running, msgspec.json.encode(Running(world(), trees, stopping)), durable=False)
-    else:
-        disk.remove(folder.running)
+    if not trees:
+        return disk.remove(folder.running)
+    if outer := _enclosing_tree():
+        disk.replace(folder.file(_ENCLOSING), outer, durable=False)
+    return disk.replace(folder.running, msgspec.json.encode(Running(world(), trees, stopping)), durable=False)
+
+
+def require_person(folder: StateFolder) -> None:
+    """With no supervisor to ask. An agent may loosen only what it ran itself, such as `killcord demo`."""
+    if (outer := _enclosing_tree()) and outer != disk.read(folder.file(_ENCLOSING)):
+        raise KillcordError(_REFUSAL)
 
 
 def clear_up(folder: StateFolder) -> Breach | None:
     """Kills whatever a dead supervisor left. The caller locks on a Breach, then removes the note."""
-    try:
-        running = msgspec.json.decode(disk.read(folder.running) or b"", type=Running)
-    except ValueError:  # There is none, or a power cut emptied it.
+    running, own_brand = _read_note(folder), brand_of(folder)
+    if not running and any(_is_alive(pid) for pid in brand.bearers(own_brand)):
+        running = Running(world(), [RunningTree(os.urandom(8).hex(), "")], stopping=False)
+    if not running:
         return None
-    if running.world != world():
-        return None
-    survivors = [name for tree in running.trees for name in _kill(tree)]
+    survivors = [name for tree in running.trees for name in _kill(tree, own_brand)]
     if running.stopping and not survivors:
         return None
     outcome = f"these would not die: {', '.join(survivors)}" if survivors else "what was left of it has been killed"
     return Breach("supervisor:died", f"the last supervisor died while the agent was running; {outcome}")
 
 
-def _kill(noted: RunningTree) -> list[str]:
+def _enclosing_tree() -> bytes:
+    return os.fsencode(str(brand.read(os.getpid()) or os.environ.get(MARKER, "")))
+
+
+def _read_note(folder: StateFolder) -> Running | None:
+    try:
+        running = msgspec.json.decode(disk.read(folder.running) or b"", type=Running)
+    except ValueError:  # There is none, or a power cut emptied it.
+        return None
+    return running if running.world == world() else None
+
+
+def _is_alive(pid: int) -> bool:
+    return stat_fields(pid)[:1] not in ([], [b"Z"], [b"X"])
+
+
+def _kill(noted: RunningTree, own_brand: int) -> list[str]:
     import psutil
 
     from killcord.process.portable import PortableTree
 
-    tree = PortableTree(-1, noted.token, noted.cgroup)
+    # The agent may have written the note, so it can name no cgroup but one of ours.
+    cgroup = noted.cgroup if os.path.basename(noted.cgroup) == f"killcord-{noted.token}" else ""
+    tree = PortableTree(-1, noted.token, cgroup, brand=own_brand)
     for pid, born in noted.births.items():
-        if birth(pid) == born:
-            tree.known[pid] = psutil.Process(pid)
-    if os.environ.get(MARKER) == noted.token or tree.contains(os.getppid()):
-        raise KillcordError(
-            "this command comes from inside the agent's own tree, so it is refused. A person must run it."
-        )
+        with contextlib.suppress(psutil.Error):
+            if birth(pid) == born:
+                tree.known[pid] = psutil.Process(pid)
+    if tree.is_marked(psutil.Process()) or tree.contains(os.getppid()):
+        raise KillcordError(_REFUSAL)
     deadline = time.monotonic() + KILL_WAIT_S
     tree.freeze()
     while (left := tree.signal(signal.SIGKILL)) and time.monotonic() < deadline:
         time.sleep(0.002)
-    remove_cgroup(noted.cgroup)
+    remove_cgroup(cgroup)
     return [tree.describe(pid) for pid in left]

@@ -14,13 +14,14 @@ from collections.abc import Container, Iterator
 
 import psutil
 
+from killcord.process.brand import read as read_brand
 from killcord.process.tree import MARKER, Tree
 
 
 class PortableTree(Tree):
-    def __init__(self, root: int, token: str, cgroup: str = "", spare: Container[int] = ()) -> None:
+    def __init__(self, root: int, token: str, cgroup: str = "", spare: Container[int] = (), brand: int = 0) -> None:
         super().__init__(root, cgroup, spare)
-        self.token = token
+        self.token, self.brand = token, brand
         self.known: dict[int, psutil.Process] = {}  # These objects notice a reused pid.
         self.leaders: set[int] = set()
         self._strangers: set[psutil.Process] = set()
@@ -47,7 +48,7 @@ class PortableTree(Tree):
             grew = False
             for process, (parent, group, session) in others.items():
                 related = parent == self.root or parent in self.known or not self.leaders.isdisjoint((group, session))
-                if process.pid not in self.known and (related or self._is_marked(process)):
+                if process.pid not in self.known and (related or self._is_marked_newcomer(process)):
                     self._adopt(process)
                     grew = True
         self.leaders |= self.known.keys()
@@ -70,13 +71,18 @@ class PortableTree(Tree):
             return f"{pid} ({self.known[pid].name()})"
         return str(pid)
 
-    def _is_marked(self, process: psutil.Process) -> bool:
-        if process in self._strangers:
-            return False
-        self._strangers.add(process)
+    def is_marked(self, process: psutil.Process) -> bool:
+        if self.brand and read_brand(process.pid) == self.brand:
+            return True
         with contextlib.suppress(psutil.Error, OSError):
             return process.environ().get(MARKER) == self.token
         return False
+
+    def _is_marked_newcomer(self, process: psutil.Process) -> bool:
+        if process in self._strangers:
+            return False
+        self._strangers.add(process)
+        return self.is_marked(process)
 
     def _adopt(self, process: psutil.Process) -> None:
         self.known[process.pid] = process

@@ -6,11 +6,15 @@ import os
 import resource
 import signal
 
-from killcord.process.tree import PR_SET_PDEATHSIG, prctl
+from killcord.process import brand
+from killcord.process.libc import PR_SET_PDEATHSIG, prctl
+from killcord.process.walls import enclose, enter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn, TypedDict
+
+    from killcord.process.walls import Walls
 
     class Spec(TypedDict):
         """All that the guardian is told."""
@@ -19,29 +23,37 @@ if TYPE_CHECKING:
         env: dict[str, str]
         cwd: str
         token: str
+        brand: int
         cgroup: str
         exact: bool
         ignored_signals: list[int]
         open_files: int
         owns_terminal: bool  # Its standard input is a new terminal, to be the controlling one.
         foreground: bool
+        own_session: bool
+        walls: Walls
         state_dir: str
         resume: str
 
 
 def spawn(spec: Spec) -> tuple[int, str]:
-    """Returns the agent's pid and, if it could not be started, why."""
-    reader, writer = os.pipe()
-    guardian = os.getpid()
-    if (pid := os.fork()) == 0:
-        _become_agent(spec, guardian, writer)
+    """Returns the agent's pid, or 0 if there is not even a process, and why it could not be started."""
+    parent = 0 if spec["walls"]["namespaces"] else os.getpid()  # As the agent will see it.
+    try:
+        enclose(spec["walls"])
+        reader, writer = os.pipe()
+        pid = os.fork()
+    except OSError as error:
+        return 0, f"cannot make a process for the agent: {error.strerror}. Check the limits on processes and memory."
+    if not pid:
+        _become_agent(spec, parent, writer)
     os.close(writer)
     with open(reader, "rb") as failure:
         return pid, os.fsdecode(failure.read())
 
 
-def _become_agent(spec: Spec, guardian: int, failure: int) -> NoReturn:
-    status, doing = 125, "set up the agent"
+def _become_agent(spec: Spec, parent: int, failure: int) -> NoReturn:
+    status, doing, advice = 125, "set up the agent", "Check `isolation` and `user`"
     try:
         os.setpgid(0, 0)
         if spec["cgroup"]:
@@ -53,15 +65,19 @@ def _become_agent(spec: Spec, guardian: int, failure: int) -> NoReturn:
         for number in catchable_signals():
             signal.signal(number, signal.SIG_IGN if number in spec["ignored_signals"] else signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_NOFILE, (spec["open_files"], resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        brand.apply(spec["brand"])
+        os.get_exec_path()  # Its first call imports a module, which another user may be unable to read.
+        enter(spec["walls"])
+        doing, advice = f"enter {spec['cwd']}", "Check that the agent's user can open that folder"
         os.chdir(spec["cwd"])
-        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() == guardian:
-            status, doing = 126, f"run {spec['argv'][0]}"
+        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # Last, since a change of user clears it.
+        if os.getppid() == parent:
+            status, doing, advice = 126, f"run {spec['argv'][0]}", "Check the command and its PATH"
             os.execvpe(spec["argv"][0], spec["argv"], spec["env"])
     except (OSError, ValueError) as error:
         status += status == 126 and isinstance(error, FileNotFoundError)
         cause = getattr(error, "strerror", None) or error
-        os.write(failure, os.fsencode(f"cannot {doing}: {cause}. Check the command and its PATH."))
+        os.write(failure, os.fsencode(f"cannot {doing}: {cause}. {advice}."))
     finally:
         os._exit(status)
 

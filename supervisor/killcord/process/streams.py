@@ -15,6 +15,10 @@ MAX_BACKLOG_BYTES = 4 << 20
 Watcher = Callable[[bytes], None]  # It is given b"" at the end.
 
 
+def _ignore_output() -> Watcher:
+    return lambda _: None
+
+
 class Relay:
     """Carries one stream from the agent to our own, showing each piece to a watcher first."""
 
@@ -64,13 +68,21 @@ class Relay:
 
 
 class Streams:
-    """With a person at the terminal, a watched agent gets a whole terminal of its own, and ours is relayed raw."""
+    """With a person at the terminal, a watched or sealed agent gets a terminal of its own, and ours is relayed raw."""
 
     def __init__(
-        self, loop: Loop, outlets: dict[int, Outlet], terminal: Terminal | None, watch: Callable[[], Watcher] | None
+        self,
+        loop: Loop,
+        outlets: dict[int, Outlet],
+        terminal: Terminal | None,
+        watch: Callable[[], Watcher] | None,
+        *,
+        sealed: bool,
     ) -> None:
         self.loop, self.terminal = loop, terminal
         self.interactive = bool(terminal and terminal.is_ours() and os.isatty(0) and os.isatty(1))
+        if sealed and self.interactive and not watch:
+            watch = _ignore_output
         self.owns_terminal = self.interactive and watch is not None
         self.for_agent: dict[int, int] = {}
         self.relays: list[Relay] = []

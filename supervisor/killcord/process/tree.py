@@ -6,14 +6,15 @@ import os
 import signal
 import sys
 
+from killcord.process.libc import PR_SET_CHILD_SUBREAPER, prctl
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterator
 
 MARKER = "KILLCORD_TREE"
+GUARDIAN_NAME = b"killcord-guard"  # Out of the way of a careless `pkill python`.
 KILL_WAIT_S = 5.0
-
-PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
 
 
 def is_exact() -> bool:
@@ -22,14 +23,8 @@ def is_exact() -> bool:
     return listed and not os.environ.get("KILLCORD_PORTABLE")
 
 
-def prctl(option: int, value: int | bytes) -> None:
-    """Does nothing outside Linux."""
-    if sys.platform == "linux":
-        import ctypes
-
-        argument = ctypes.c_char_p(value) if isinstance(value, bytes) else ctypes.c_ulong(value)
-        if ctypes.CDLL(None, use_errno=True).prctl(option, argument, *[ctypes.c_ulong(0)] * 3):
-            raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+def become_subreaper() -> None:
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
 def send(pid: int, number: int) -> None:
@@ -59,6 +54,15 @@ def children(pid: int) -> list[int]:
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return []
     return [int(child) for thread in threads for child in read_proc(f"{pid}/task/{thread}/children").split()]
+
+
+def guardians_above(pid: int) -> set[int]:
+    found = set()
+    while pid > 0 and (stat := read_proc(f"{pid}/stat")):
+        if b"(%s)" % GUARDIAN_NAME in stat:
+            found.add(pid)
+        pid = int(stat.rpartition(b")")[2].split()[1])
+    return found
 
 
 class Tree:
@@ -107,6 +111,9 @@ class Tree:
             before, stopped = stopped, self.signal(signal.SIGSTOP)
             if before == stopped:
                 return
+
+    def is_frozen(self) -> bool:
+        return sys.platform == "linux" and all(stat_fields(pid)[:1] in ([b"T"], [b"Z"]) for pid in self.members())
 
     def describe(self, pid: int) -> str:
         return f"{pid} ({read_proc(f'{pid}/comm').decode(errors='replace').strip()})"
