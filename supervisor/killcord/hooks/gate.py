@@ -1,0 +1,186 @@
+"""Puts one tool call to the supervisor. As a script it is the hook: `gate.py CLIENT HOLD_S SOCKET < event.json`.
+
+It runs twice for every tool call, and under any Python from 3.9 that the agent's user can read. So it stands alone
+and imports only C modules: `json`, `socket` or `typing` would each cost more than all the rest.
+"""
+
+import _json
+import _socket
+import sys
+from _blake2 import blake2b
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+ABANDONED = "*"  # As a `call`: any timed call that its hook left open.
+UNNAMED = "~"  # Starts a `call` that was made up here, because the client gave none.
+REPLY_WITHIN_S = 5.0  # Beyond the hold.
+EXIT_BLOCK = 2
+_MAX_RESULT_BYTES = 1 << 18
+
+_BEFORE = ("PreToolUse", "BeforeTool")
+_AFTER = ("PostToolUse", "PostToolUseFailure", "AfterTool")
+# A person has the floor. A call that waits on them, or that they declined, must not run out its `call_time`.
+_PAUSES = ("PermissionRequest", "Notification", "Stop", "AfterAgent")
+_SHELLS = ("Bash", "run_shell_command")
+# These differ between two runs of a call that achieved the same.
+_VOLATILE_FIELDS = (
+    "agentId", "backgroundTaskId", "durationMs", "durationSeconds", "persistedOutputPath", "totalDurationMs",
+    "totalTokens", "usage",
+)  # fmt: skip
+_VOLATILE_LINES = ("Process Group PGID: ", "Background PIDs: ")
+
+
+class _Dialect:
+    strict = False
+    object_hook = object_pairs_hook = None
+    parse_float, parse_int, parse_constant = float, int, str
+
+
+_scan: "Any" = _json.make_scanner(_Dialect)  # type: ignore[arg-type]
+_emit: "Any" = _json.make_encoder(None, str, _json.encode_basestring, None, ":", ",", True, False, True)
+
+
+def loads(data: bytes) -> "Any":
+    text = data.decode(errors="replace").strip("\ufeff \t\r\n")
+    try:
+        value, end = _scan(text, 0)
+    except (StopIteration, RecursionError, SystemError):  # The last is a syntax error with `json` not loaded.
+        end = -1
+    if end != len(text):
+        raise ValueError("not one JSON value")
+    return value
+
+
+def dumps(value: object) -> bytes:
+    """Half a character, which JavaScript leaves when it clips text, becomes a question mark."""
+    return "".join(_emit(value, 0)).encode(errors="replace")
+
+
+def _digest(data: bytes) -> str:
+    return blake2b(data, digest_size=8).hexdigest()
+
+
+class Line:
+    """A connection to the supervisor. Whatever goes wrong on it is an OSError or a ValueError."""
+
+    def __init__(self, path: str, hold_s: float) -> None:
+        if not path:
+            raise OSError("this agent was not started by `killcord run`")
+        self.hold_s = hold_s
+        self.sock = _socket.socket(_socket.AF_UNIX)
+        self.sock.settimeout(hold_s + REPLY_WITHIN_S)
+        self.sock.connect(path)
+
+    def send_act(self, source: str, kind: str, args: object, call: "str | None" = None) -> None:
+        act = {"op": "act", "source": source, "kind": kind, "args": args, "call": call}
+        self.sock.sendall(dumps({**act, "hold": self.hold_s, "wait": self.hold_s}) + b"\n")
+
+    def send_done(self, step: "dict[str, object]", result: object = None, error: bool = False) -> None:
+        """`step` has its `id` or its `call`."""
+        data = dumps(result)
+        if len(data) > _MAX_RESULT_BYTES:
+            data = dumps([data[:1024].decode(errors="ignore"), _digest(data)])
+        head = dumps({**step, "op": "done", "error": error})
+        self.sock.sendall(head + b"\n" if result is None else b'%b,"result":%b}\n' % (head[:-1], data))
+
+    def reply(self) -> "dict[str, Any]":
+        data = b""
+        while not data.endswith(b"\n"):
+            if not (more := self.sock.recv(65536)):
+                raise OSError("the supervisor hung up")
+            data += more
+        return dict(loads(data))
+
+
+def refusal(reply: "dict[str, Any]") -> str:
+    """What to tell the model about a call that was not allowed."""
+    if reply.get("verdict") == "pending":
+        return (
+            f"killcord: this call waits for a person's approval (request {reply['approval']}) and has not run. "
+            "Do not work around it. Do other work or say that you are waiting; the same call passes once approved."
+        )
+    return f"killcord: this call has not run. {reply.get('reason') or reply.get('error') or reply}"
+
+
+def unjudged(problem: BaseException) -> "dict[str, Any]":
+    return {"verdict": "stop", "reason": f"It could not be checked ({problem}). Stop, and tell the user."}
+
+
+def _call(event: "dict[str, Any]") -> "tuple[str, object, str]":
+    """The kind, arguments and id of the tool call that an event is about."""
+    kind, args = event["tool_name"], event.get("tool_input", {})
+    if kind in _SHELLS and isinstance(args, dict):
+        args.pop("description", None)  # The model words it afresh each time, and it does nothing.
+    return kind, args, event.get("tool_use_id") or f"{UNNAMED}{kind[:200]} {_digest(dumps(args))}"
+
+
+def _outcome(event: "dict[str, Any]") -> "tuple[object, bool]":
+    """A call's result as the loop rule should see it, and whether it failed."""
+    output, failed = event.get("tool_response", event.get("error")), "error" in event
+    if isinstance(output, dict):
+        failed = bool(output.get("error") or output.get("isError"))
+        if "llmContent" in output:
+            output = output["llmContent"]
+        elif event["tool_name"] == "Bash" and "stdout" in output:
+            output = f"{output['stdout']}{output.get('stderr') or ''}"
+        else:
+            output = {name: value for name, value in output.items() if name not in _VOLATILE_FIELDS}
+    if event["tool_name"] == "run_shell_command" and isinstance(output, str):
+        lines = output.rsplit("\n", 8)
+        failed |= any(line.startswith("Exit Code: ") for line in lines)
+        output = "\n".join(line for line in lines if not line.startswith(_VOLATILE_LINES))
+    # What one subagent, or the work on one prompt, has seen already is news to another.
+    reader = [event.get(name) for name in ("agent_id", "prompt_id", "turn_id")]
+    return {"output": output, "seen_by": _digest(dumps(reader))[:6]}, failed
+
+
+def _block(client: str, reply: "dict[str, Any]") -> int:
+    """Status 2 with text is the one answer that blocks in all three clients, whatever else a shell prints."""
+    reason = refusal(reply)
+    answer: dict[str, object] = {"decision": "deny", "reason": reason}
+    if client != "gemini":
+        decision = {"hookEventName": "PreToolUse", "permissionDecision": "deny", "permissionDecisionReason": reason}
+        answer = {"hookSpecificOutput": decision}
+    if reply.get("verdict") == "stop" and client != "codex":  # Codex takes this field for a fault in the hook.
+        answer.update({"continue": False, "stopReason": reason})
+    sys.stdout.buffer.write(dumps(answer) + b"\n")
+    sys.stderr.buffer.write(reason.encode(errors="replace") + b"\n")
+    return EXIT_BLOCK
+
+
+def _report(event: "dict[str, Any]", path: str) -> None:
+    line = Line(path, 0)
+    if event["hook_event_name"] in _AFTER:
+        line.send_done({"call": _call(event)[2]}, *_outcome(event))
+        line.reply()
+        return
+    while True:
+        line.send_done({"call": ABANDONED})
+        if not line.reply().get("ok"):
+            return
+
+
+def main(client: str, hold_s: float, path: str) -> int:
+    """An allowed call gets silence, never `allow`, which would be a grant over the user's own permission rules."""
+    name = ""
+    try:
+        event = loads(sys.stdin.buffer.read())
+        name = event["hook_event_name"]
+        if name in _BEFORE:
+            line = Line(path, hold_s)
+            line.send_act("hook", *_call(event))
+            reply = line.reply()
+            return 0 if reply.get("verdict") == "allow" else _block(client, reply)
+        if name in _AFTER or name in _PAUSES:
+            _report(event, path)
+    except Exception as problem:
+        # After the fact there is nothing to block, and blocking `Stop` would force the agent to go on.
+        if not name or name in _BEFORE:
+            return _block(client, unjudged(problem if name else ValueError("the hook's input is not a hook event")))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], float(sys.argv[2]), sys.argv[3]))

@@ -1,0 +1,95 @@
+"""Gemini CLI takes hooks only from files in its home, so they are installed once, as an extension.
+
+The extension runs whatever GEMINI_CLI_KILLCORD holds, and so does nothing outside `killcord run`. Gemini passes
+variables with that prefix to hooks even when it withholds all others.
+"""
+
+import os
+import re
+
+from killcord.hooks.client import TIMEOUT_S, Start, dig, folders_up, hook_table, parse, read_text
+
+VARIABLE = "GOOGLE_GEMINI_BASE_URL"
+HOOK_VARIABLE = "GEMINI_CLI_KILLCORD"
+EXTENSION = "killcord"
+INSTALL = "killcord hook install gemini"
+_KEY_AUTH = "gemini-api-key"
+_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.S)
+
+
+def extension_folder(start: Start) -> str:
+    return _in_home(start, ".gemini", "extensions", EXTENSION)
+
+
+def extension_files() -> dict[str, object]:
+    others = ("AfterTool", "Notification", "AfterAgent")
+    hooks = hook_table(f'eval "${{{HOOK_VARIABLE}-}}"', "BeforeTool", others, TIMEOUT_S * 1000)
+    return {"gemini-extension.json": {"name": EXTENSION, "version": "1.0.0"}, "hooks/hooks.json": {"hooks": hooks}}
+
+
+def upstream(start: Start) -> str | None:
+    """A .env file's base URL, which the proxy's in the environment would hide."""
+    return None if start.env.get(VARIABLE) else _dotenv(start, VARIABLE, trusted=_is_trusted(start))
+
+
+def wire(start: Start, proxy_url: str | None) -> None:
+    if start.hook("gemini"):
+        _wire_hooks(start)
+    if proxy_url is None:
+        return
+    if proxy_url:
+        start.env[VARIABLE] = proxy_url
+    auth = _setting(start, "security", "auth", "selectedType")
+    if not auth and "true" in (start.env.get("GOOGLE_GENAI_USE_GCA"), start.env.get("GOOGLE_GENAI_USE_VERTEXAI")):
+        auth = "a Google account"
+    if auth and auth not in (_KEY_AUTH, "gateway"):
+        start.unmetered("gemini", f"it signs in with {auth}, and the proxy meters only an API key")
+    elif not auth and (start.env.get("GEMINI_API_KEY") or _dotenv(start, "GEMINI_API_KEY", trusted=True)):
+        # Given a base URL and no choice of its own, it would pick a kind of sign-in that it then rejects.
+        start.env["GEMINI_CLI_AUTH_OVERRIDE"] = _KEY_AUTH
+
+
+def _wire_hooks(start: Start) -> None:
+    unchecked = "WARNING: NO tool call of gemini's is checked before it runs, and none waits for approval"
+    if any(parse(read_text(f"{extension_folder(start)}/{name}")) != it for name, it in extension_files().items()):
+        start.notes.append(f"{unchecked}. To fix that, run once: {INSTALL}")
+    elif _setting(start, "hooksConfig", "enabled") is False:
+        start.notes.append(f"{unchecked}. Remove hooksConfig.enabled from its settings.json")
+    elif chosen := list(start.flag("-e", "--extensions")):
+        place, names = chosen[-1]
+        start.args[place] = ["-e", EXTENSION] if names == "none" else ["-e", EXTENSION, "-e", names]
+
+
+def _in_home(start: Start, *parts: str) -> str:
+    return os.path.join(start.env.get("GEMINI_CLI_HOME") or start.home(), *parts)
+
+
+def _read(path: str) -> object:
+    return parse(_COMMENT.sub(r"\1", read_text(path)))
+
+
+def _setting(start: Start, *keys: str) -> object:
+    files = (os.path.join(start.cwd, ".gemini", "settings.json"), _in_home(start, ".gemini", "settings.json"))
+    return next((value for file in files if (value := dig(_read(file), *keys)) is not None), None)
+
+
+def _is_trusted(start: Start) -> bool:
+    """An untrusted folder must not choose where the user's key goes."""
+    if said := start.env.get("GEMINI_CLI_TRUST_WORKSPACE"):
+        return said == "true"
+    if dig(_read(_in_home(start, ".gemini", "settings.json")), "security", "folderTrust", "enabled") is False:
+        return True
+    rules = _read(_in_home(start, ".gemini", "trustedFolders.json"))
+    assert isinstance(rules, dict)
+    rules |= {os.path.dirname(path): rule for path, rule in rules.items() if rule == "TRUST_PARENT"}
+    nearest = next((rules[folder] for folder in folders_up(start.cwd) if folder in rules), "DO_NOT_TRUST")
+    return nearest != "DO_NOT_TRUST" or "--skip-trust" in start.options()
+
+
+def _dotenv(start: Start, name: str, *, trusted: bool) -> str | None:
+    """From the first .env file on the way up, and then in its home."""
+    folders = [*folders_up(start.cwd)] * ("--ignore-env" not in start.options()) + [_in_home(start)]
+    files = (os.path.join(folder, file) for folder in folders for file in (".gemini/.env", ".env"))
+    text = read_text(next(filter(os.path.isfile, files), "")) if trusted else ""
+    values = re.findall(rf"""^\s*(?:export\s+)?{name}\s*=[ \t]*["']?([^\s"'#]+)""", text, re.M)
+    return values[-1] if values else None
