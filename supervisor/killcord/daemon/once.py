@@ -25,18 +25,30 @@ class Once:
         self.supervisor, self.ledger = supervisor, supervisor.ledger
         # While the connection that was allowed stays open, its action may be under way, and no check can be trusted.
         self.owners: dict[str, Connection] = {}
+        self._requests: dict[str, protocol.Act] = {}
         self._recording: set[str] = set()
 
     def look_up(self, key: str) -> KeyedResult | Unknown | None:
         if key in self._recording or key in self.owners:
             return Unknown(running=True)
-        return self.ledger.vault.result(key)
+        result, engine = self.ledger.vault.result(key), self.ledger.engine
+        if result and (intent := engine.state.intents.get(key)):  # A crash came between the vault and the journal.
+            engine.emit(Resolved(key=key, kind=intent.kind, happened=True), self.ledger.now())
+        return result
+
+    def own(self, key: str, connection: Connection, request: protocol.Act) -> None:
+        """The connection was allowed the action, or is to check on it."""
+        self.owners[key], self._requests[key] = connection, request
 
     def disown(self, connection: Connection) -> bool:
         keys = [key for key, owner in self.owners.items() if owner is connection]
         for key in keys:
-            del self.owners[key]
+            self._release(key)
         return bool(keys)
+
+    def _release(self, key: str) -> protocol.Act | None:
+        self.owners.pop(key, None)
+        return self._requests.pop(key, None)
 
     def keep_content(self, approval: str, request: protocol.Act) -> bool:
         vault = self.ledger.vault
@@ -51,7 +63,7 @@ class Once:
 
     def record(self, connection: Connection, key: str, request: protocol.Done, settle: Callable[[], None]) -> None:
         if request.unknown:
-            self.owners.pop(key, None)
+            self._release(key)
             settle()
         else:
             result = None if request.result is msgspec.UNSET else request.result
@@ -66,9 +78,11 @@ class Once:
             raise RequestError("this connection was not asked to check that key. Send `act` with `check` first.")
 
         def resolved() -> None:
-            self.owners.pop(key, None)
+            act = self._release(key)
             if request.happened is None:
-                engine.consent.ask_about(intent, self.ledger.now())
+                question = engine.consent.ask_about(intent, self.ledger.now())
+                if act and not self.keep_content(question, act):
+                    return
             else:
                 resolution = Resolved(key=key, kind=intent.kind, happened=request.happened)
                 self.ledger.engine.emit(resolution, self.ledger.now())
@@ -93,7 +107,7 @@ class Once:
 
         def finish() -> None:
             self._recording.discard(key)
-            self.owners.pop(key, None)
+            self._release(key)
             try:
                 if stored:
                     then()

@@ -34,7 +34,9 @@ class Consent(Rule):
             if not question and terms.will_check:
                 return Unknown()
             if not question or question.status != "approved":
-                return Unknown(self.ask_about(intent, now))
+                question_id = self.ask_about(intent, now)
+                self._park(run, question_id, now)
+                return Unknown(question_id)
             if intent.args == step.args and intent.kind == step.kind:
                 step.approval = question.asked.approval
                 return None
@@ -105,16 +107,23 @@ class Consent(Rule):
             each.parked = approval_id
             each.sync_pause(self.state.awake(now))
 
+    def _unpark(self, approval_id: str, now: float) -> None:
+        for run in self.state.runs.values():
+            if run.parked == approval_id:
+                run.parked = ""
+                run.sync_pause(self.state.awake(now))
+
     def note_step(self, step: Step, run: Run) -> None:
         if step.key and isinstance(step, Act):
             self._close(self.find(step, retry=True))
+            self._close(self.find(step))
             self.state.intents[step.key] = step
         if step.approval:
             self._close(self.state.approvals.get(step.approval))
 
     def note_done(self, done: Done, run: Run | None) -> None:
         if self.state.intents and not done.unknown and (step := self.state.open.get(done.id)) and step.key:
-            self._settle(step.key)
+            self._spend(step.key)
 
     def note_other(self, record: Record) -> None:
         if isinstance(record, Asked):
@@ -125,13 +134,12 @@ class Consent(Rule):
             else:
                 approval.status, approval.reason = record.status, record.reason
                 approval.expires = self.state.steady(record.at) + approval.asked.expires_in
-            for run in self.state.runs.values():
-                if run.parked == record.approval:
-                    run.parked = ""
-                    run.sync_pause(self.state.awake(record.at))
+                self._unpark(record.approval, record.at)
+        elif isinstance(record, Resolved) and record.happened:
+            self._spend(record.key)
         elif isinstance(record, Resolved):
-            intent = self._settle(record.key)
-            if intent and intent.approval and not record.happened:
+            self._close(self._by_subject.get((record.key,)))
+            if (intent := self.state.intents.pop(record.key, None)) and intent.approval:
                 # The approval was for one action, and that action has not happened yet.
                 asked = Asked(
                     intent.n, intent.at, intent.approval, intent.kind, intent.args, intent.preview, intent.key
@@ -139,9 +147,11 @@ class Consent(Rule):
                 asked.expires_in = self.config.approval.expires
                 self._open(Approval(asked, self.state.steady(record.at) + asked.expires_in, "approved"))
 
-    def _settle(self, key: str) -> Act | None:
-        self._close(self._by_subject.get((key,)))
-        return self.state.intents.pop(key, None)
+    def _spend(self, key: str) -> None:
+        """No answer about this key can matter any more, even one about other arguments."""
+        self.state.intents.pop(key, None)
+        for approval in [it for it in self.state.approvals.values() if it.asked.key == key]:
+            self._close(approval)
 
     def _open(self, approval: Approval) -> None:
         self.state.approvals[approval.asked.approval] = approval
@@ -151,3 +161,4 @@ class Consent(Rule):
         if approval:
             self.state.approvals.pop(approval.asked.approval, None)
             self._by_subject.pop(_subject(approval.asked, approval.asked.retry), None)
+            self._unpark(approval.asked.approval, self.state.at)

@@ -17,6 +17,7 @@ from killcord.text import digest, fingerprint
 class KeyedResult(Struct, tag_field="verdict", tag="done", omit_defaults=True):
     result: Any
     error: bool = False
+    reason: str = ""  # Why there is no result to give.
 
 
 class Vault:
@@ -59,10 +60,16 @@ class Vault:
         try:
             return None if data is None else msgspec.json.decode(data, type=KeyedResult)
         except (ValueError, RecursionError):
-            return KeyedResult(None)  # The result is lost, but the action is known to have happened.
+            return KeyedResult(None, reason="It happened, but the file with its result is damaged.")
 
     def keep_result(self, key: str, result: KeyedResult) -> None:
         disk.replace(os.path.join(self.keys, f"{key}.json"), msgspec.json.encode(result))
+
+    def spend(self, key: str, reason: str) -> None:
+        """A person ruled that an action with an unknown outcome is not to be tried again."""
+        if not self.result(key):
+            ruling = f"A person ruled that this is not to be tried again{': ' + reason if reason else '.'}"
+            self.keep_result(key, KeyedResult(None, reason=ruling))
 
 
 def _is_content_of(asked: Asked, content: dict[str, Any]) -> bool:
