@@ -378,5 +378,6 @@ class ModelServer(ThreadingHTTPServer):
         return (
             dict.fromkeys(bare, self.url)
             | dict.fromkeys(("OPENAI_BASE_URL", "OPENROUTER_API_BASE"), f"{self.url}/v1")
+            | {"GEMINI_API_BASE": f"{self.url}/v1beta"}
             | dict.fromkeys(keys, "dummy")
         )

@@ -1,0 +1,89 @@
+"""Tokens and dollars from a provider's usage report. genai-prices' bundled table is used as it is, with no download."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from genai_prices import Usage
+from genai_prices.data_snapshot import get_snapshot
+from genai_prices.types import ModelInfo, ModelPrice
+from msgspec import Struct
+
+from killcord.config.schema import Price, matches
+from killcord.proxy.apis import MALFORMED, Api
+
+# Dollars per million tokens for a model with no price: above every provider's mainstream models.
+CAUTIOUS = Price((), Decimal(15), Decimal(75), cache_read=Decimal("1.5"), cache_write=Decimal("18.75"))
+
+_TABLE = get_snapshot()
+
+
+class Cost(Struct, frozen=True):
+    usd: Decimal
+    is_listed: bool  # False if the cautious price was used.
+
+
+def usage_of(reply: Api) -> Usage | None:
+    """Its `input_tokens` include the cache, and its `output_tokens` the thinking."""
+    provider, flavour = reply.extractor
+    report = reply.usage
+    with contextlib.suppress(*MALFORMED):
+        extract = functools.partial(_TABLE.find_provider(None, provider, None).extract_usage, api_flavor=flavour)
+        usage = extract({reply.usage_key: report})[1]
+        for iteration in report.get("iterations") or ():
+            if iteration.get("type") == "compaction":  # Billed, but left out of the totals.
+                usage += extract({reply.usage_key: iteration})[1]
+        # Some compatible servers show thinking only in the total.
+        if (rest := (report.get("total_tokens") or 0) - usage.input_tokens) > usage.output_tokens:
+            usage.output_tokens = rest
+        return usage if usage.input_tokens or usage.output_tokens else None
+    return None
+
+
+def _as_model(price: Price) -> ModelPrice:
+    return ModelPrice(
+        input_mtok=price.input,
+        output_mtok=price.output,
+        cache_read_mtok=price.cache_read,
+        cache_write_mtok=price.cache_write,
+    )
+
+
+def _listings(model: str, origin: str) -> Iterator[ModelInfo]:
+    """The upstream's own listing, then the maker's, then OpenRouter's, which has most open models."""
+    bare = model.rpartition("/")[2]
+    for name, provider, url in ((model, None, f"{origin}/"), (bare, None, None), (model, "openrouter", None)):
+        with contextlib.suppress(LookupError):
+            yield _TABLE.find_provider_model(name, None, provider, url)[1]
+
+
+class Prices:
+    def __init__(self, configured: tuple[Price, ...]) -> None:
+        self.configured = configured
+        self._find = functools.lru_cache(1024)(self._look_up)
+
+    def _look_up(self, models: tuple[str, ...], origin: str) -> ModelInfo | ModelPrice | None:
+        for price in self.configured:
+            if any(matches(price.model, model) for model in models):
+                return _as_model(price)
+        for model in models:
+            for listed in _listings(model, origin):
+                # The table has zeros where it has no price. OpenRouter's free models say so in their names.
+                if listed.get_prices(datetime.now(UTC)).input_mtok or model.endswith(":free"):
+                    return listed
+        return None
+
+    def cost(self, usage: Usage, models: tuple[str, ...], origin: str, context: dict[str, str] | None = None) -> Cost:
+        """`models` are the names that the call goes by, best first. `context` picks fast or priority rates."""
+        found = self._find(models, origin)
+        rates = found.get_prices(datetime.now(UTC), context) if isinstance(found, ModelInfo) else found
+        rates = rates or _as_model(CAUTIOUS)
+        try:
+            usd = rates.calc_price(usage)["total_price"]
+        except ValueError:  # Its parts do not add up, so it earns no discount.
+            usd = rates.calc_price(Usage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens))[
+                "total_price"
+            ]
+        return Cost(usd, found is not None)
