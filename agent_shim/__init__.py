@@ -19,7 +19,8 @@ from agent_shim._errors import (
     Stopped,
 )
 from agent_shim._runs import Run, current_run
-from agent_shim._steps import FOREVER, Step, Turn
+from agent_shim._steps import FOREVER, Step
+from agent_shim._turns import Turn
 
 run, step, turn = Run, Step, Turn
 

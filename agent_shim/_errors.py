@@ -84,5 +84,5 @@ def refusal(reply: dict[str, Any]) -> BaseException:
         )
     else:
         return BadRequest(reply.get("error", reply))
-    vars(error).update((name, value) for name, value in reply.items() if name not in ("verdict", "reason"))
+    vars(error).update((name, value) for name, value in reply.items() if name != "reason")
     return error

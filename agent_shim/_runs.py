@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 _current: ContextVar[Run | None] = ContextVar("agent_shim.run", default=None)
+PROXY = os.environ.get("KILLCORD_PROXY", "").rstrip("/")
 _inherited = os.environ.get("KILLCORD_RUN")
 
 
@@ -54,6 +55,10 @@ class Run:
         if "run" not in reply:
             raise refusal(reply)
         _follow_threads()
+        if PROXY:
+            from agent_shim import _proxy
+
+            _proxy.watch_clients()
         self.id, self.report, self._is_open = reply["run"], None, True
         self._pid, self._outer = os.getpid(), _current.get()
         _current.set(self)

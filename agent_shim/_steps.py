@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     Self = TypeVar("Self", bound="Step")
 
 FOREVER = 1e9
+MAX_NAME_CHARS = 256
 _CHECK_IT = {"verdict": "unknown"}
 
 
@@ -69,7 +70,7 @@ class Step:
         if hold is not None:
             request["hold"] = min(hold, FOREVER)
         if call:
-            request["call"] = call
+            request["call"] = call[:MAX_NAME_CHARS]
         if key is not None:
             if not isinstance(key, str):
                 raise TypeError(f"`key` must be a str that is the same in every process, not {type(key).__name__}.")
@@ -109,7 +110,7 @@ class Step:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if report := self._report(error):
             link = self._link or _link.take()
-            reply = link.ask(_sendable(report))
+            reply = link.ask(sendable(report))
             if _is_too_deep(reply):
                 reply = link.ask(_abridged(report))
             self._reported(link, reply)
@@ -117,7 +118,7 @@ class Step:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if report := self._report(error):
             link = self._link or _link.take(for_task=True)
-            reply = await link.ask_async(_sendable(report))
+            reply = await link.ask_async(sendable(report))
             if _is_too_deep(reply):
                 reply = await link.ask_async(_abridged(report))
             self._reported(link, reply)
@@ -134,15 +135,14 @@ class Step:
     def spent(
         self,
         *,
+        tokens: int | None = None,
         input_tokens: int = 0,
         output_tokens: int = 0,
-        tokens: int | None = None,
         usd: float | Decimal | None = None,
-        model: str | None = None,
     ) -> None:
         """What the step cost in all, to be reported when it ends. Give `tokens`, or its two parts."""
-        self._spent = {"input_tokens": input_tokens, "output_tokens": output_tokens, "tokens": tokens}
-        self._spent.update(usd=None if usd is None else str(usd), model=model or self._request.get("model"))
+        self._spent = {"tokens": tokens, "input_tokens": input_tokens, "output_tokens": output_tokens}
+        self._spent["usd"] = None if usd is None else str(usd)
 
     def _line(self) -> bytes:
         if self._is_open:
@@ -184,13 +184,6 @@ class Step:
         link.release()
 
 
-class Turn(Step):
-    """A model call, for `with` or `async with`. Give its cost with `spent`."""
-
-    def __init__(self, model: str | None = None, *, hold: float | None = None) -> None:
-        self._request = {"op": "turn", "model": model or None, "hold": None if hold is None else min(hold, FOREVER)}
-
-
 class _Checking:
     """Surrounds the caller's check. One that fails cannot tell; one that is interrupted gives up the key."""
 
@@ -216,10 +209,10 @@ class _Checking:
         finding = self.finding
         is_empty = finding is None or (isinstance(finding, (str, int, list, tuple, dict, set)) and not finding)
         happened = False if finding is False else None if is_empty else True
-        return _sendable({"op": "resolve", "key": self.key, "happened": happened, "result": finding})
+        return sendable({"op": "resolve", "key": self.key, "happened": happened, "result": finding})
 
 
-def _sendable(report: dict[str, Any]) -> bytes:
+def sendable(report: dict[str, Any]) -> bytes:
     """The work is done by now, so its result must not be a reason to fail."""
     line = encode(report)
     return line if len(line) <= MAX_LINE_BYTES else _abridged(report)

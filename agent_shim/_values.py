@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_LINE_BYTES = 16 << 20
-MAX_NESTING = 90  # The supervisor takes 100.
+_MAX_NESTING = 110  # Past the 100 that the supervisor takes, so that arguments are refused rather than cut unseen.
 _BYTES_SHOWN = 64 << 10
 _OBJECTS_OPENED = 4  # One inside another. Further in, an object is more likely a way into the whole program.
 _OPAQUE_KEPT = 64
@@ -63,7 +63,7 @@ class _Walk:
             return _excerpt(bytes(value))
         if id(value) in self.path:
             return "<itself>"
-        if len(self.path) >= MAX_NESTING:
+        if len(self.path) >= _MAX_NESTING:
             return _label(value, _identity(value))
         self.path.add(id(value))
         try:
