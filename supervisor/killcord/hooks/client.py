@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -102,3 +102,19 @@ def folders_up(folder: str) -> Iterator[str]:
     yield folder
     while folder != (folder := os.path.dirname(folder)):
         yield folder
+
+
+def as_json(content: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(content)) + b"\n"
+
+
+def write_files(folder: str, files: Mapping[str, object], mode: int = 0o644) -> None:
+    """Bytes as they are and anything else as JSON, readable by an agent that runs as another user."""
+    umask = os.umask(0o022)
+    try:
+        for name, content in files.items():
+            os.makedirs(os.path.dirname(path := os.path.join(folder, name)), exist_ok=True)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+                file.write(content if isinstance(content, bytes) else as_json(content))
+    finally:
+        os.umask(umask)

@@ -116,24 +116,42 @@ def _call(event: "dict[str, Any]") -> "tuple[str, object, str]":
     return kind, args, event.get("tool_use_id") or f"{UNNAMED}{kind[:200]} {_digest(dumps(args))}"
 
 
-def _outcome(event: "dict[str, Any]") -> "tuple[object, bool]":
+def content_text(result: "Any") -> object:
+    """An MCP result's text if that is all it holds, so that the loop rule can tell an empty one."""
+    blocks = result.get("content") if isinstance(result, dict) else result
+    if isinstance(blocks, list) and all(isinstance(it, dict) and it.get("type") == "text" for it in blocks):
+        text = "".join(str(block.get("text")) for block in blocks)
+        return text or (isinstance(result, dict) and result.get("structuredContent")) or ""
+    return result
+
+
+def _outcome(event: "dict[str, Any]", args: object) -> "tuple[object, bool]":
     """A call's result as the loop rule should see it, and whether it failed."""
-    output, failed = event.get("tool_response", event.get("error")), "error" in event
+    kind, output, failed = event["tool_name"], event.get("tool_response", event.get("error")), "error" in event
     if isinstance(output, dict):
         failed = bool(output.get("error") or output.get("isError"))
         if "llmContent" in output:
             output = output["llmContent"]
-        elif event["tool_name"] == "Bash" and "stdout" in output:
+        elif kind == "Bash" and "stdout" in output:
             output = f"{output['stdout']}{output.get('stderr') or ''}"
         else:
             output = {name: value for name, value in output.items() if name not in _VOLATILE_FIELDS}
-    if event["tool_name"] == "run_shell_command" and isinstance(output, str):
-        lines = output.rsplit("\n", 8)
-        failed |= any(line.startswith("Exit Code: ") for line in lines)
-        output = "\n".join(line for line in lines if not line.startswith(_VOLATILE_LINES))
+    if kind.startswith("mcp_"):
+        output = content_text(output)
     # What one subagent, or the work on one prompt, has seen already is news to another.
-    reader = [event.get(name) for name in ("agent_id", "prompt_id", "turn_id")]
-    return {"output": output, "seen_by": _digest(dumps(reader))[:6]}, failed
+    reader = [event[name] for name in ("agent_id", "prompt_id", "turn_id") if name in event]
+    if kind in _SHELLS and isinstance(output, str):
+        lines = output.rsplit("\n", 8)
+        failed |= kind != "Bash" and any(line.startswith("Exit Code: ") for line in lines)
+        output = "\n".join(line for line in lines if not line.startswith(_VOLATILE_LINES))
+        if len(output) < 100 and (not output or "(empty)" in output or output[:-1] == "Exit code "):
+            reader.append(args)  # Two commands that fail in silence have not met the same error.
+    elif not output:
+        return output, failed
+    if not reader or (isinstance(output, str) and output.strip() in ("[]", "{}")):
+        return output, failed
+    tag = f"#{_digest(dumps(reader))[:4]}"
+    return f"{output} {tag}" if isinstance(output, str) else [output, tag], failed
 
 
 def _block(client: str, reply: "dict[str, Any]") -> int:
@@ -153,7 +171,8 @@ def _block(client: str, reply: "dict[str, Any]") -> int:
 def _report(event: "dict[str, Any]", path: str) -> None:
     line = Line(path, 0)
     if event["hook_event_name"] in _AFTER:
-        line.send_done({"call": _call(event)[2]}, *_outcome(event))
+        _, args, call = _call(event)
+        line.send_done({"call": call}, *_outcome(event, args))
         line.reply()
         return
     while True:

@@ -5,14 +5,11 @@ import shlex
 import shutil
 import stat
 import sys
-from collections.abc import Mapping
-
-import msgspec
 
 from killcord.config.schema import Config
 from killcord.daemon.launch import Launch, Runtime, Sidecar
 from killcord.hooks import claude, gemini
-from killcord.hooks.client import HOLD_S, HOOK_VARIABLE, PACKAGES, Start, find, folders_up
+from killcord.hooks.client import HOLD_S, HOOK_VARIABLE, PACKAGES, Start, find, folders_up, write_files
 from killcord.hooks.start import METERED_VARIABLE, OWN, WAS, client_named, wire_start
 
 _SYSTEM_PYTHON = "/usr/bin/python3"
@@ -89,15 +86,3 @@ def _anyone_can_run(*paths: str) -> bool:
         for folder in folders_up(os.path.dirname(each))
     )
     return all(os.stat(folder).st_mode & stat.S_IXOTH for folder in folders)
-
-
-def write_files(folder: str, files: Mapping[str, object], mode: int = 0o644) -> None:
-    """Bytes as they are and anything else as JSON, readable by an agent that runs as another user."""
-    umask = os.umask(0o022)
-    try:
-        for name, content in files.items():
-            os.makedirs(os.path.dirname(path := os.path.join(folder, name)), exist_ok=True)
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-                file.write(content if isinstance(content, bytes) else msgspec.json.format(msgspec.json.encode(content)))
-    finally:
-        os.umask(umask)

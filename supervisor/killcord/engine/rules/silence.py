@@ -1,0 +1,52 @@
+"""Warns when a coding client's hooks and its model traffic do not both arrive: half its bounds guard nothing."""
+
+from collections.abc import Sequence
+
+from killcord.config.schema import SPEND, Config
+from killcord.engine.records import Act, Step
+from killcord.engine.rules import Rule
+from killcord.engine.state import Run, State
+from killcord.engine.verdicts import Breach
+
+# Tools that only these clients have, and for which they fire a hook.
+_HOOKED_SHELLS = ("Bash", "exec_command", "shell_command", "run_shell_command")
+_HOOKED = (*_HOOKED_SHELLS, "Read", "Edit", "Write", "Glob", "Grep", "apply_patch")
+_MISSED_IN_A_ROW = 3  # A call that the client rejects as malformed fires no hook.
+
+_NO_HOOKS = (
+    "model traffic shows tool calls that no hook reported, so they are NOT checked before they run, and none waits "
+    "for approval. The client's hooks are off, or killcord could not wire them. For Gemini CLI, run `killcord hook "
+    "install gemini`. In a wrapper script, start the client with `killcord hook exec -- CLIENT`."
+)
+_NO_TRAFFIC = (
+    "hooks report tool calls, but no model call has come through the proxy, so turns, tokens and dollars are NOT "
+    "counted. The client has a base URL or a sign-in that killcord could not reroute. Bound it with --max-actions "
+    "or --max-time as well."
+)
+
+
+class Silence(Rule):
+    """A call that two sources report reaches the rules once, so one from the proxy is one that no hook saw."""
+
+    def __init__(self, config: Config, state: State) -> None:
+        super().__init__(config, state)
+        counts = ("turns", *SPEND)
+        limited = any(limit.count in counts for limit in config.limits)
+        self._needs_traffic = limited or any(getattr(config.run, count) is not None for count in counts)
+        self._missed = 0
+
+    def judge_step(self, step: Step, run: Run, now: float) -> Sequence[Breach]:
+        if step.source == "hook" and self._needs_traffic and not self.state.fed.get("turns"):
+            return [Breach("silence:proxy", _NO_TRAFFIC, "warn")]
+        if step.source == "proxy" and self.config.hooks and type(step) is Act:
+            if self.state.fed.get("hook"):
+                is_silent = step.kind in _HOOKED_SHELLS and self._missed + 1 >= _MISSED_IN_A_ROW
+            else:
+                is_silent = step.kind in _HOOKED
+            if is_silent:
+                return [Breach("silence:hooks", _NO_HOOKS, "warn")]
+        return ()
+
+    def note_step(self, step: Step, run: Run) -> None:
+        if step.source:
+            self._missed = 0 if step.source == "hook" else self._missed + (step.kind in _HOOKED_SHELLS)
