@@ -59,7 +59,9 @@ def calibrate(
     proposals = calibration.propose(runs, config.run, Decimal(str(factor)))
     new = {name: calibration.as_setting(name, it.proposed) for name, it in proposals.items() if it.proposed}
     if not new:
-        raise KillcordError("these runs reported no steps and were very short, so there is nothing to set a ceiling on.")
+        raise KillcordError(
+            "these runs reported no steps and were very short, so there is nothing to set a ceiling on."
+        )
     if unit != config.run.unit:
         new["unit"] = unit
     path = config.file or os.path.abspath(load.DEFAULT_FILE)

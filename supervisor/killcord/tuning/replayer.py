@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from killcord.config.schema import Config
 from killcord.engine import records
 from killcord.engine.engine import Engine
-from killcord.engine.records import Act, Begin, Done, End, Record, Refused, Step, Turn
+from killcord.engine.records import Act, Begin, Done, End, Record, Refused, Step, Stopped, Trip, Turn
 from killcord.engine.sightings import Sightings
 from killcord.engine.verdicts import Allow, Begun, Breach, Hold, Refusal, Terms, Verdict
 from killcord.errors import RequestError
@@ -45,7 +45,7 @@ class Result(Struct):
     first_at: float | None = None
     last_at: float | None = None
     fired: list[Firing] = []
-    stops: list[records.Stopped | records.Trip] = []  # The first EVENTS_LISTED, with their reports.
+    stops: list[Stopped | Trip] = []  # The first EVENTS_LISTED, with their reports.
     recorded: Totals = field(default_factory=Totals)
     saved: Totals = field(default_factory=Totals)
     held: int = 0  # Requests that would have waited. They save nothing.
@@ -248,8 +248,8 @@ class Replayer:
     def _collect(self) -> None:
         """Takes what the engine had to say."""
         for record in self.engine.outbox:
-            if isinstance(record, records.Stopped | records.Trip):
-                effect = "trip" if isinstance(record, records.Trip) else "stop"
+            if isinstance(record, Stopped | Trip):
+                effect = "trip" if isinstance(record, Trip) else "stop"
                 self._count(record.rule, effect, record.at, record.run, record.reason)
                 self._cut(record.run, record.at)
                 if len(self.result.stops) < EVENTS_LISTED:
