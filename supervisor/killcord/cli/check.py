@@ -56,7 +56,9 @@ def check(target: Target, as_json: bool, send_test: bool) -> int:
         "Warnings": items(warnings, "yellow"),
         "Test alerts": items([f"{name}: {f'FAILED: {error}' if error else 'delivered'}" for name, error in tests]),
     }
-    click.echo("\n".join(lines + [line for title, body in sections.items() if body for line in (heading(title), *body)]))
+    click.echo(
+        "\n".join(lines + [line for title, body in sections.items() if body for line in (heading(title), *body)])
+    )
     return status
 
 

@@ -8,7 +8,7 @@ from killcord.errors import EXIT_LOCKED, KillcordError
 
 _CONFIG = """\
 name = "bot"
-limit = [{ max = 3, per = "24h" }]
+limit = [{ max = 5, per = "24h" }]
 """
 
 # The alarm ends it even if killcord does not.
@@ -28,7 +28,7 @@ for number in range(1, 1000):
         print(f"bot: sent reply {number}", flush=True)
     except BaseException:
         pass
-    time.sleep(0.15)
+    time.sleep(0.1)
 """
 
 _MENDED_BOT = """\
@@ -53,9 +53,9 @@ def demo() -> None:
         work.mkdir()
         (work / "killcord.toml").write_text(_CONFIG)
         (work / "bot.py").write_text(_RUNAWAY_BOT)
-        _narrate("This bot may send 3 replies a day. It loops, swallows errors, ignores SIGTERM and hides a helper.")
+        _narrate("This bot may send 5 replies a day. It loops, swallows errors, ignores SIGTERM and hides a helper.")
         _show(scratch, "run -- python bot.py", EXIT_LOCKED)
-        _narrate("\nThe fourth reply was never sent, and the helper is dead too. Now a crash loop starts it again.")
+        _narrate("\nThe sixth reply was never sent, and the helper is dead too. Now a crash loop starts it again.")
         _show(scratch, "run -- python bot.py", EXIT_LOCKED)
         _narrate("\nA person fixes the bot, and clips the cord back on.")
         (work / "bot.py").write_text(_MENDED_BOT)

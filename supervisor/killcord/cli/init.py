@@ -55,6 +55,7 @@ class _WithAgentCommand(click.Command):
 @click.pass_context
 def init(
     ctx: click.Context,
+    /,
     preset: str | None,
     preset_option: str | None,
     file: str,

@@ -58,7 +58,9 @@ def make_plan(
     try:
         "".join([*plan.argv, plan.workdir, *plan.environment.values(), *plan.private_environment.values()]).encode()
     except UnicodeEncodeError:
-        raise KillcordError("a path, argument or variable is not UTF-8, which a service's must be. Rename it.") from None
+        raise KillcordError(
+            "a path, argument or variable is not UTF-8, which a service's must be. Rename it."
+        ) from None
     return plan
 
 
