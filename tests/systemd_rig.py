@@ -115,4 +115,5 @@ class UserManager:
         wrapper.parent.mkdir(exist_ok=True)
         wrapper.write_text(f'#!/bin/sh\nHOME={self.rig.home} exec {shutil.which("systemctl")} --user "$@"\n')
         wrapper.chmod(0o755)
+        self.run("chmod", "a+w", "/run/user/0/systemd/notify")  # As the system's is, for units with a User=.
         return {"PATH": f"{wrapper.parent}:{self.env['PATH']}"}
