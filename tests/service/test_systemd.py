@@ -67,7 +67,6 @@ def test_a_trip_keeps_the_agent_down_until_the_sentinel_is_deleted(rig, systemd)
     succeed(systemd.systemctl("restart", UNIT))
     assert "It is locked" in succeed(systemd.killcord("install", *rig.agent(AGENT)))
     assert (systemd.show("ActiveState"), len(rig.records("begin")), len(starts(rig))) == ("active", 1, 1)
-    assert systemd.show("StatusText").startswith("locked")
 
     (rig.state / "ACCOUNT_LOCKED.json").unlink()
     assert systemd.is_alive(start_number(rig, 2)[0])

@@ -96,7 +96,7 @@ def _syntax_hint(text: str, error: str) -> str:
     lines = text.split("\n")
     number = re.search(r"line (\d+)", error)
     line = (lines[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2])[:500]
-    if not number and re.search("Unclosed|Unterminated|Expected \"'", error):
+    if not number and (line.count("[") > line.count("]") or re.search("Unclosed|Unterminated|Expected \"'", error)):
         return " Look for a quote or a bracket that was never closed."
     if "overwrite" in error and "=" in line:
         return f"\n  {preview(line.strip())}\nIt is set twice. Remove one, or start a new table above it."
