@@ -8,11 +8,11 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from killcord.config import load, tables
 from killcord.config.describe import bounds
 from killcord.config.schema import Config
 from killcord.errors import ConfigError
-
 from rig import ROOT
 
 PRESETS = sorted((ROOT / "config").glob("*.toml"))

@@ -131,7 +131,7 @@ def test_editing_the_name_and_state_folder_does_not_shed_the_lock(rig, systemd):
 
 
 def test_awkward_paths_arguments_and_variables_arrive_unchanged(rig, systemd):
-    folder = rig.root / "it's 100% \"odd\" $HOME ${X} é;#\\"
+    folder = rig.root / 'it\'s 100% "odd" $HOME ${X} é;#\\'
     folder.mkdir()
     (folder / "venv").symlink_to(sys.prefix)
     (folder / "killcord.toml").write_text('name = "me@x.y"\nstate_dir = "%h state $1"')
