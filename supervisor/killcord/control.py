@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from killcord import protocol
+from killcord import fleet, protocol
 from killcord.config.schema import Config
 from killcord.errors import KillcordError
 from killcord.store.folder import StateFolder, SupervisorInfo
@@ -43,6 +43,11 @@ def send(folder: StateFolder, request: protocol.Control, config: Config | None =
     raise KillcordError("the supervisor hung up without an answer. Try again.")
 
 
+def follow_fleet(folder: StateFolder, config: Config) -> None:
+    """Brings the lock into step with the fleet's. The caller holds the folder's lock."""
+    _perform(folder, None, config)
+
+
 def _ask(info: SupervisorInfo, request: protocol.Control) -> dict[str, Any] | None:
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(_REPLY_WAIT_S)
@@ -59,7 +64,7 @@ def _ask(info: SupervisorInfo, request: protocol.Control) -> dict[str, Any] | No
     return msgspec.json.decode(line, type=dict[str, Any]) if line else None
 
 
-def _perform(folder: StateFolder, request: protocol.Control, config: Config | None) -> dict[str, Any]:
+def _perform(folder: StateFolder, request: protocol.Control | None, config: Config | None) -> dict[str, Any]:
     from killcord.engine.verdicts import Breach
     from killcord.process import leftovers
     from killcord.store import disk, enforced, registry
@@ -69,6 +74,8 @@ def _perform(folder: StateFolder, request: protocol.Control, config: Config | No
 
     known = enforced.read(folder)
     in_force = known or enforced.accept(config or Config(name=os.path.basename(folder.path), state_dir=folder.path))
+    if not isinstance(request, protocol.Trip | None):
+        leftovers.require_person(folder)
     orphaned = leftovers.clear_up(folder)
     ledger = Ledger(folder, in_force)
     if not known:
@@ -84,7 +91,7 @@ def _perform(folder: StateFolder, request: protocol.Control, config: Config | No
             reply["was_locked"] = ledger.is_locked()
             if not reply["was_locked"]:
                 ledger.lock(Breach("manual", preview(request.reason, 500)))
-        elif isinstance(request, protocol.Resume):
+        elif isinstance(request, protocol.Resume) and not in_force.config.fleet:
             reply["was_locked"] = ledger.resume(reset=request.reset)
         elif isinstance(request, protocol.Answer):
             reply["status"] = ledger.answer(request).status
@@ -92,6 +99,11 @@ def _perform(folder: StateFolder, request: protocol.Control, config: Config | No
             new = in_force.reread()
             in_force.suspect = False
             reply |= {"changes": ledger.reload(new, Backfill(folder, new, ledger.engine.state)), "needs_restart": []}
+        if in_force.config.fleet and isinstance(request, protocol.Trip | protocol.Resume | None):
+            fleet.require_extra()
+            from killcord.fleet.lock import run_errand
+
+            reply |= run_errand(ledger, request if isinstance(request, protocol.Resume) else None)
     finally:
         ledger.commit()
         ledger.checkpoint()

@@ -14,6 +14,8 @@ def trip(target: Target, as_json: bool, reason: str | None, words: tuple[str, ..
     reply = target.send(protocol.Trip(reason or " ".join(words) or "tripped by hand"))
     if as_json:
         return echo_json(reply)
+    if trouble := reply.get("fleet_trouble"):
+        click.echo(f"Only this host is locked for now, because {trouble}.", err=True)
     state = "It was locked already" if reply["was_locked"] else "Killed and locked" if reply["running"] else "Locked"
     return click.echo(f"{state}. To let it start again: {target.folder().command('resume')}")
 

@@ -8,7 +8,7 @@ import click
 from killcord import control
 from killcord.cli.options import Target, targeted
 from killcord.errors import ConfigError, KillcordError
-from killcord.store import enforced, registry
+from killcord.store import enforced, registry, sentinel
 from killcord.store.folder import StateFolder
 
 
@@ -32,7 +32,7 @@ def run(target: Target, service: bool, **options: Any) -> None:
     Exits with the agent's own status, 124 if it was stopped or is locked, and 125 for killcord's own errors.
     """
     _open_standard_streams()
-    config = target.written_config(_as_settings(options))
+    config = target.written_config(as_settings(options))
     if not config.lanes[0].command:
         raise ConfigError("there is nothing to run. Give a command after --, or set `command` in the config.")
     if sys.platform == "linux" and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
@@ -43,13 +43,15 @@ def run(target: Target, service: bool, **options: Any) -> None:
             f"{config.name} is already running (pid {info.pid}). To run another beside it, give that one a --name."
         )
     registry.register(folder)
+    if config.fleet and not service and sentinel.find(folder.path):
+        control.follow_fleet(folder, config)  # A person may have lifted the lock on another host.
     from killcord.daemon.supervisor import Supervisor
 
     # Straight out: a thread that is stuck on a disk or a reader must not hold up the exit.
     os._exit(Supervisor(folder, enforced.choose(folder, config), service=service).run())
 
 
-def _as_settings(options: dict[str, Any]) -> dict[str, Any]:
+def as_settings(options: dict[str, Any]) -> dict[str, Any]:
     """The flags in the config file's shape, so that one reader checks both."""
     settings = {
         "command": list(options["command"]),

@@ -1,5 +1,6 @@
 """Every setting. `Annotated` names the reader that cleans its value; fields in `DERIVED` are killcord's own."""
 
+import re
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
@@ -13,6 +14,7 @@ Flag = Annotated[bool, values.flag]
 Text = Annotated[str, values.text]
 Path = Annotated[str, values.path]
 Pattern = Annotated[str, values.pattern]
+Url = Annotated[str, values.url]
 Money = Annotated[Decimal, values.amount]
 Positive = Annotated[int, values.positive]
 Kinds = Annotated[tuple[str, ...], values.kinds]
@@ -43,8 +45,10 @@ class Limit(Table, frozen=True):
     built_in: Annotated[bool, DERIVED] = False
 
     def __post_init__(self) -> None:
-        if self.count != "usd" and self.max != int(self.max):
-            raise ValueError(f'max = {self.max} is not a whole number of {self.count}. For money, add count = "usd".')
+        # 1.000 is how much of the world writes a thousand.
+        if self.count != "usd" and (self.max != int(self.max) or self.max.as_tuple().exponent == -3):
+            fix = 'Write thousands as 1_000; for money, add count = "usd".'
+            raise ValueError(f"max = {self.max} is not a whole number of {self.count}. {fix}")
         if self.max == 0 and self.on_breach in ("wait", "pause"):
             raise ValueError('max = 0 never has room, so waiting would not end. Use on_breach = "deny".')
         if self.kind and self.count in ("stopped_runs", "crashes"):
@@ -125,14 +129,14 @@ class Approvals(Table, frozen=True):
 class Telegram(Table, frozen=True):
     chat_id: Annotated[int, values.chat_number]
     token_file: Path = "~/.config/killcord/telegram.token"
-    api_url: Text = "https://api.telegram.org"
+    api_url: Url = "https://api.telegram.org"
     users: tuple[Annotated[int, values.chat_number], ...] = ()
     commands: Flag = False
 
 
 class Alerts(Table, frozen=True):
     urls_file: Path = ""
-    heartbeat_url: Text = ""
+    heartbeat_url: Url = ""
     heartbeat_every: Duration = 60.0
     baseline: Flag = True
 
@@ -153,6 +157,17 @@ class Fleet(Table, frozen=True):
     password_file: Path = ""
     ca_file: Path = ""
     outage: Duration = 60.0
+
+    def __post_init__(self) -> None:
+        scheme = self.url.partition("://")[0]
+        if scheme not in ("redis", "rediss", "unix"):
+            raise ValueError("`url` must start with redis://, rediss:// (TLS) or unix://, also for Valkey.")
+        if self.ca_file and scheme != "rediss":
+            raise ValueError("`ca_file` is for TLS, but `url` does not start with rediss://. Change one of them.")
+
+    @property
+    def url_has_password(self) -> bool:
+        return bool(re.search(r"://[^/]*:[^/]*@|[?&]password=", self.url))
 
 
 class Lane(Table, frozen=True):
@@ -221,6 +236,7 @@ class Config(Table, frozen=True):
         files = (
             self.telegram.token_file if self.telegram else "",
             self.fleet.password_file if self.fleet else "",
+            self.file if self.fleet and self.fleet.url_has_password else "",
             self.alerts.urls_file,
         )
         return tuple(filter(None, files))

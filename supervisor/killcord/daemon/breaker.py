@@ -106,7 +106,6 @@ class Breaker:
         except (OSError, TamperedError, KillcordError) as error:
             supervisor.console.say(f"cannot repair {self.folder.path}: {plain(str(error))}")
         if self.ledger.engine.state.locked:  # Wiping the folder is not how a person resumes.
-            self.trip = self.trip or records.Trip(rule="tamper", reason=f"{what} while it was locked")
             self._restore_sentinel()
         else:
             self.halt(Breach("tamper", f"{what}. The counters were kept"))
@@ -114,9 +113,9 @@ class Breaker:
     def _restore_sentinel(self) -> None:
         """Until it is written, this process stays locked, and the note of a running agent stays to lock the next."""
         self.needs_sentinel = not sentinel.find(self.folder.path)
-        if self.needs_sentinel and self.trip:
+        if self.needs_sentinel and (trip := self.ledger.engine.state.trip):
             try:
-                self.ledger.write_sentinel(self.trip, [])
+                self.ledger.write_sentinel(trip, [])
                 self.needs_sentinel = False
             except OSError as error:
                 self.supervisor.warn(

@@ -31,11 +31,16 @@ class Controls:
         self._require_person(connection, "resume")
         if self.ledger.engine.state.locked and self.supervisor.has_children():
             return self.supervisor.when_all_gone(lambda: self.supervisor.dispatch(connection, request))
+
+        def reply(was_locked: bool) -> None:
+            self.supervisor.reply_when_synced(connection, {"ok": True, "was_locked": was_locked})
+
+        if self.supervisor.fleet:
+            return self.supervisor.fleet.lock.lift(request.reset, reply)
         try:
-            was_locked = self.supervisor.breaker.unlock(reset=request.reset)
+            return reply(self.supervisor.breaker.unlock(reset=request.reset))
         except OSError as error:
             raise RequestError(f"cannot remove {error.filename}: {error.strerror}.") from None
-        return self.supervisor.reply_when_synced(connection, {"ok": True, "was_locked": was_locked})
 
     def answer(self, connection: Connection, request: protocol.Answer) -> None:
         self._require_person(connection, "approve" if request.approve else "reject")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -13,7 +14,7 @@ from killcord.daemon.connection import Connection
 from killcord.daemon.loop import Timer
 from killcord.daemon.once import Once
 from killcord.engine import records
-from killcord.engine.verdicts import Allow, Breach, Hold, Pending, Refusal, Terms, Unknown
+from killcord.engine.verdicts import REHEARSED, Allow, Breach, Hold, Pending, Refusal, Terms, Unknown
 from killcord.errors import RequestError
 from killcord.patterns import matcher
 from killcord.text import digest, fingerprint, preview, strings_in
@@ -36,6 +37,7 @@ class Ticket(msgspec.Struct, eq=False):
     held_run: str = ""
     timer: Timer | None = None
     awaits_event: bool = False
+    is_away: bool = False  # The fleet is being asked.
 
 
 def needs_approval(config: Config, request: protocol.Act) -> bool:
@@ -65,7 +67,8 @@ class Desk:
             step.key = digest(request.key.encode())
         terms = Terms(connection.since, will_check=request.check)
         approval = self.ledger.engine.config.approval
-        if (approval.kind or approval.match or approval.rule) and request.source != "proxy":
+        is_past = request.source == "proxy" and connection.is_outsider
+        if (approval.kind or approval.match or approval.rule) and not is_past:
             terms.needs_approval = needs_approval(self.ledger.engine.config, request)
         self.judge(Ticket(connection, request, step, terms))
 
@@ -80,19 +83,37 @@ class Desk:
         self.judge(Ticket(connection, request, begin, Terms(connection.since)))
 
     def judge(self, ticket: Ticket) -> None:
-        engine, record, connection = self.ledger.engine, ticket.record, ticket.connection
-        now = self.ledger.now()
-        verdict: object
-        if isinstance(record, records.Begin):
-            verdict = engine.begin(record, ticket.terms, now)
-        else:
-            verdict = (record.key and self.once.look_up(record.key)) or engine.admit(record, ticket.terms, now)
+        if not (fleet := self.supervisor.fleet):
+            key = getattr(ticket.record, "key", "")
+            self.conclude(ticket, self.once.look_up(key) if key else None)
+        elif not ticket.is_away:
+            fleet.judge(ticket)
+
+    def conclude(
+        self, ticket: Ticket, verdict: object = None, *, shared: Sequence[Breach] = (), rehearsal: bool = False
+    ) -> bool:
+        """Asks the engine, unless a key has settled it, and answers. True if a rehearsal found nothing in the way."""
+        engine, record, connection, terms = self.ledger.engine, ticket.record, ticket.connection, ticket.terms
+        if not connection.is_open or connection.lane in self.supervisor.doomed:
+            return False
+        now, terms.shared, terms.rehearsal = self.ledger.now(), shared, rehearsal
+        try:
+            if isinstance(record, records.Begin):
+                verdict = engine.begin(record, terms, now)
+            else:
+                verdict = verdict or engine.admit(record, terms, now)
+        except RequestError as error:
+            verdict = {"error": str(error)}
+        if verdict is not REHEARSED:
+            self._answer(ticket, verdict, now)
+        return verdict is REHEARSED
+
+    def _answer(self, ticket: Ticket, verdict: object, now: float) -> None:
+        record, connection = ticket.record, ticket.connection
         if type(verdict) is not Allow:
-            if isinstance(verdict, Breach):
+            if isinstance(verdict, Breach):  # No reply: the caller is dead before it could catch anything.
                 self._release(ticket, now)
-                return self.supervisor.breaker.halt(
-                    verdict
-                )  # No reply: the caller is dead before it could catch anything.
+                return self.supervisor.breaker.halt(verdict)
             if isinstance(verdict, Pending | Unknown) and not self._keep_content(ticket, verdict):
                 return None
             if self._hold(ticket, verdict, now):
@@ -104,7 +125,8 @@ class Desk:
             self.supervisor.server.last_refused = connection
         if isinstance(record, records.Act) and (record.key or record.approval):
             if record.key and (isinstance(verdict, Allow) or verdict == Unknown()):
-                self.once.owners[record.key] = connection
+                assert isinstance(ticket.request, protocol.Act)
+                self.once.own(record.key, connection, ticket.request)
             self.supervisor.reply_when_synced(connection, verdict)
         elif self.supervisor.commit():
             connection.reply(verdict)
@@ -228,16 +250,10 @@ class Desk:
         ticket.timer = self.loop.call_later(seconds, lambda: self._retry(ticket))
 
     def _retry(self, ticket: Ticket) -> None:
-        connection = ticket.connection
-        if connection.has_hung_up():
-            return connection.close()
-        if self.supervisor.is_doomed(connection):
-            return None
-        try:
-            return self.judge(ticket)
-        except RequestError as error:
-            self._release(ticket, self.ledger.now())
-            return connection.reply({"error": str(error)})
+        if ticket.connection.has_hung_up():
+            ticket.connection.close()
+        else:
+            self.judge(ticket)
 
     def _release(self, ticket: Ticket, now: float) -> None:
         if self.held.pop(ticket.connection, None):

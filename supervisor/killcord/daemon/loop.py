@@ -41,6 +41,7 @@ class Loop:
         self.on_signal(signal.SIGCHLD, self._reap)
 
     def run(self) -> None:
+        self._running = True
         while self._running:
             wait = min(max(0.0, self._timers[0][0] - time.monotonic()), 3600.0) if self._timers else None
             for key, events in self._selector.select(wait):

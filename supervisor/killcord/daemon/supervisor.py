@@ -12,7 +12,7 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from killcord import protocol
+from killcord import fleet, protocol
 from killcord.alerts.wiring import alerts_sidecar
 from killcord.config.schema import Config
 from killcord.daemon import launch, systemd
@@ -29,7 +29,7 @@ from killcord.daemon.server import Server, raise_descriptor_limit
 from killcord.daemon.sidecars import RunningSidecar
 from killcord.engine import records
 from killcord.engine.rules.quiet_hours import Schedule
-from killcord.errors import EXIT_LOCKED, RequestError
+from killcord.errors import EXIT_ERROR, EXIT_LOCKED, RequestError
 from killcord.process import guardian, leftovers
 from killcord.process.outlet import Outlet
 from killcord.process.tree import become_subreaper, is_exact
@@ -38,10 +38,12 @@ from killcord.store.enforced import Enforced
 from killcord.store.folder import StateFolder
 from killcord.store.journal import TamperedError
 from killcord.store.ledger import Ledger
+from killcord.text import plain
 from killcord.units import moment
 
 if TYPE_CHECKING:
     from killcord.daemon.watch import Watch
+    from killcord.fleet.liaison import Liaison
 
 TICK_S = 1.0
 SYNC_WITHIN_S = 0.05
@@ -75,6 +77,7 @@ class Supervisor:
         self.jobs = Jobs(self, len(config.lanes))
         self.breaker, self.console = Breaker(self), Console(self)
         self.lookout, self.desk = Lookout(self), Desk(self)
+        self.fleet = self._join_fleet() if config.fleet else None
         self._routes = self._route(self.desk, Controls(self))
         self.server = Server(
             self.loop,
@@ -86,6 +89,12 @@ class Supervisor:
             on_close=self.desk.on_close,
         )
         self._rest = Schedule(hours for hours in config.quiet_hours if hours.on_breach == "sleep")
+
+    def _join_fleet(self) -> Liaison:
+        fleet.require_extra()
+        from killcord.fleet.liaison import Liaison
+
+        return Liaison(self)
 
     def run(self) -> int:
         try:
@@ -104,7 +113,7 @@ class Supervisor:
             become_subreaper()
         launches, sidecars = launch.prepare(ledger.engine.config, self.runtime)
         self.lanes = [Lane(self, name, each) for name, each in launches.items()]
-        ledger.enforced.save(self.folder, durable=False)
+        ledger.save_enforced()
         self.console.publish()
         if ledger.is_locked():
             found = sentinel.read(sentinel.find(self.folder.path) or "")
@@ -204,6 +213,8 @@ class Supervisor:
         for record in written:
             if type(record) not in _ROUTINE:
                 self._react(record)
+        if self.fleet:
+            self.fleet.on_records(written)
         due = self.ledger.engine.timers.next_due()
         if due is not None and (not self._alarm or due < self._alarm[0]):
             self._set_alarm(due)
@@ -264,6 +275,13 @@ class Supervisor:
             self._note_running()
             self.advance()
 
+    def give_up(self, why: str) -> None:
+        """For when nothing is running, and nothing can be."""
+        if not self.is_stopping and any(lane.wanted for lane in self.lanes):
+            self.console.say(plain(why))
+            self.is_stopping, self._status = True, EXIT_ERROR
+            self.advance()
+
     def has_children(self) -> bool:
         return any(lane.child for lane in self.lanes)
 
@@ -281,7 +299,8 @@ class Supervisor:
             for lane in self.lanes:
                 if breach := self.ledger.foreign_lock():  # Before every start, whatever any watcher has seen.
                     return self.breaker.halt(breach)
-                lane.start_if_allowed()
+                if not self.fleet or (lane.wanted and not lane.child and self.fleet.may_start(lane)):
+                    lane.start_if_allowed()
         is_over |= not (self.service or any(lane.wanted for lane in self.lanes))
         if is_over and not self.has_children():
             self.loop.call_later(0, self._finish)
@@ -293,7 +312,9 @@ class Supervisor:
         running = [sidecar for sidecar in self.sidecars.values() if sidecar.pid]
         for sidecar in self.sidecars.values():
             sidecar.finish()
-        if not running:
+        if not running and self.fleet:
+            self.fleet.leave(self.loop.stop)
+        elif not running:
             self.loop.stop()
 
     def _is_resting(self) -> bool:
@@ -347,9 +368,10 @@ class Supervisor:
         try:
             if trees or not self.breaker.needs_sentinel:
                 leftovers.note(self.folder, trees, stopping=self.is_stopping)
+                self.ledger.seal(self.folder.running)
             if enforced.suspect != (suspect := bool(trees) or (enforced.suspect and enforced.file_changed())):
                 enforced.suspect = suspect
-                enforced.save(self.folder, durable=False)
+                self.ledger.save_enforced()
         except OSError as error:
             self.breaker.on_disk_error(error)
 
@@ -358,6 +380,8 @@ class Supervisor:
         config = self.ledger.engine.config
         self._rest = Schedule(hours for hours in config.quiet_hours if hours.on_breach == "sleep")
         self.lookout.follow_config()
+        if self.fleet:
+            self.fleet.replica.reconnect("the config was reloaded")  # To join again, with the new limits.
         if (old.telegram, old.alerts, old.approval) != (config.telegram, config.alerts, config.approval):
             self._follow_alerts()
         if self.commit():
@@ -402,6 +426,8 @@ class Supervisor:
         if self._watch:
             self._start_watching()
         self._fire_timers()
+        if self.fleet:
+            self.fleet.tick()
         self.advance()
         if self.ledger.engine.state.n - self.ledger.journal.checkpointed >= _CHECKPOINT_EVERY_RECORDS and self.commit():
             self.ledger.checkpoint()

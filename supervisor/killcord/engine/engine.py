@@ -21,8 +21,9 @@ from killcord.engine.rules.rhythm import Rhythm
 from killcord.engine.rules.timers import Timers
 from killcord.engine.sightings import Sightings
 from killcord.engine.state import State
-from killcord.engine.verdicts import SEVERITY, Allow, Begun, Breach, Hold, Refusal, Terms, Verdict
+from killcord.engine.verdicts import REHEARSED, SEVERITY, Allow, Begun, Breach, Hold, Refusal, Terms, Verdict
 from killcord.errors import RequestError
+from killcord.text import digest
 
 MAX_OPEN_RUNS = 50_000
 MAX_OPEN_STEPS = 200_000
@@ -38,6 +39,8 @@ class Engine:
         self.outbox: list[Record] = []
         self.sightings = Sightings()
         self.limits = Limits(config, state)
+        for key in state.windows.keys() - {meter.key for meter in self.limits.meters}:
+            del state.windows[key]  # It would go stale. If its limit returns, the journal refills it.
         self.timers = Timers(config, state)
         self.consent = Consent(config, state, self.emit)
         others = (rule(config, state) for rule in (Quiet, Ceilings, Loops, Rhythm))
@@ -76,7 +79,8 @@ class Engine:
                 state.stepped += record.step
                 state.slept += record.slept
             elif isinstance(record, records.Trip | records.Resume):
-                state.locked = isinstance(record, records.Trip)
+                state.trip = record if isinstance(record, records.Trip) else None
+                state.locked = state.trip is not None
                 state.muted = {} if getattr(record, "reset", False) else state.muted
             elif isinstance(record, records.Notice) and record.mute:
                 state.muted = {rule: end for rule, end in state.muted.items() if end > state.steady(record.at)}
@@ -98,7 +102,8 @@ class Engine:
             raise RequestError(f"more than {MAX_KINDS:,} different kinds. Put what varies in `args`, not in `kind`.")
         if len(state.open) >= MAX_OPEN_STEPS:
             raise RequestError(f"more than {MAX_OPEN_STEPS:,} steps are open. Send `done` for those that finished.")
-        if step.source and not terms.rehearsal and (earlier := self.sightings.earlier(step)):
+        earlier = self.sightings.earlier(step) if step.source else None
+        if earlier and (earlier.approval or not terms.needs_approval):
             return Allow(0, f"counted as step {earlier.n}")
         if run.stopped:
             return self._refuse(step, Breach(run.stopped.rule, run.stopped.reason, "stop", STOP_ADVICE), terms, now)
@@ -106,7 +111,7 @@ class Engine:
             waiting = self.consent.admit(step, run, terms, now)
             if waiting:
                 return self._refuse(step, waiting, terms, now) if isinstance(waiting, Breach) else waiting
-        found: list[Breach] = [terms.shared] if terms.shared else []
+        found = [*terms.shared]
         for judge in self._judge_step:
             found += judge(step, run, now)
         advice = ""
@@ -118,7 +123,7 @@ class Engine:
             if not terms.rehearsal and isinstance(verdict := self._refuse(step, breach, terms, now), Breach):
                 return verdict
         if terms.rehearsal:
-            return Allow(0)
+            return REHEARSED
         self.emit(step, now)
         if type(step) is Act:
             self.sightings.note(step)
@@ -133,13 +138,13 @@ class Engine:
         if len(state.runs) > MAX_OPEN_RUNS:
             raise RequestError(f"more than {MAX_OPEN_RUNS:,} runs are open. Send `end` for those that finished.")
         found = [breach for judge in self._judge_begin for breach in judge(begin, now)]
-        if breach := self._worst(found + ([terms.shared] if terms.shared else []), now):
+        if breach := self._worst([*found, *terms.shared], now):
             if begin.process:
                 return breach if breach.effect == "trip" else Hold(breach.rule, breach.until)
             step = Step(kind=begin.name, run=state.processes[begin.lane], lane=begin.lane)
             return self._refuse(step, breach, terms, now)
         if terms.rehearsal:
-            return Allow(0)
+            return REHEARSED
         begin.run = f"r{state.n + 1}"
         self.emit(begin, now)
         return Begun(begin.run)
@@ -158,7 +163,7 @@ class Engine:
         found: list[Breach] = []
         for judge in self._judge_done:
             found += judge(done, run, now)
-        return self._enforce(found, now) if found else None
+        return self.enforce(found, now) if found else None
 
     def end(self, run_id: str, outcome: Outcome, now: float, status: int | None = None) -> Report:
         if not (run := self.state.runs.get(run_id)):
@@ -166,14 +171,14 @@ class Engine:
         if run.process:
             for inner in [each for each in self.state.runs.values() if each.lane == run.lane and not each.process]:
                 # Nobody ends an implicit run, so one that is open at a clean exit was not cut off.
-                self.end(inner.id, outcome if inner.implicit else "interrupted", now)
+                self.end(inner.id, outcome if inner.implicit or outcome == "tripped" else "interrupted", now)
         report = runs.report(self.state, run, outcome, None, now)
         self.emit(records.End(run=run.id, lane=run.lane, process=run.process, status=status, report=report), now)
         return report
 
     def crash(self, lane: str, status: int, now: float) -> Breach | None:
         self.emit(records.Crash(lane=lane, status=status), now)
-        return self._enforce(self.limits.judge_mishap("crashes", lane, now), now)
+        return self.enforce(self.limits.judge_mishap("crashes", lane, now), now)
 
     def tick(self, now: float) -> Breach | None:
         """Fires what is due. Call it again after a Breach: more may be."""
@@ -181,7 +186,7 @@ class Engine:
         for run in self.timers.due_runs(now):
             if self.timers.is_abandoned(run, now):
                 self.end(run.id, "finished", now)
-            elif (found := self.timers.judge_run(run, now)) and (breach := self._enforce([found], now)):
+            elif (found := self.timers.judge_run(run, now)) and (breach := self.enforce([found], now)):
                 return breach
         return None
 
@@ -189,6 +194,7 @@ class Engine:
         state = self.state
         run = state.runs.get(breach.run or next(iter(state.processes.values()), ""))
         trip = records.Trip(rule=breach.rule, reason=breach.reason, window=breach.window)
+        trip.id = breach.origin or digest(f"{self.config.name} {state.n} {now}".encode())[:12]
         if run:
             trip.run, trip.lane, trip.report = run.id, run.lane, runs.report(state, run, "tripped", breach, now)
         self.emit(trip, now)
@@ -233,7 +239,7 @@ class Engine:
             self.notice(f"{worst.rule}:held", worst.tell, now, mute=worst.mute)
         return worst
 
-    def _enforce(self, found: Iterable[Breach], now: float) -> Breach | None:
+    def enforce(self, found: Iterable[Breach], now: float) -> Breach | None:
         """Acts on breaches found after the fact, when there is no request left to hold or refuse."""
         breach = self._worst(found, now)
         if not breach or SEVERITY[breach.effect] < SEVERITY["stop"]:
@@ -249,7 +255,7 @@ class Engine:
         self.emit(
             records.Stopped(run=run.id, lane=run.lane, rule=breach.rule, reason=breach.reason, report=report), now
         )
-        if piled_up := self._enforce(self.limits.judge_mishap("stopped_runs", run.lane, now), now):
+        if piled_up := self.enforce(self.limits.judge_mishap("stopped_runs", run.lane, now), now):
             piled_up.reason += f". The last: {breach.reason}"
             piled_up.run = run.id
             return piled_up

@@ -168,6 +168,7 @@ class Crash(Record):
 
 
 class Trip(Record):
+    id: str = ""  # The same on every host of a fleet that it locked.
     rule: str = ""
     reason: str = ""
     run: str = ""
@@ -215,6 +216,15 @@ class Answered(Record):
     by: str = ""
 
 
+class Adopted(Record):
+    """Another host of the fleet began a keyed action and recorded no result."""
+
+    key: str = ""
+    kind: str = ""
+    args: str = ""
+    preview: str = ""
+
+
 class Resolved(Record):
     """An unknown outcome became known."""
 
@@ -225,5 +235,5 @@ class Resolved(Record):
 
 AnyRecord = (
     Header | Clock | Begin | End | Act | Turn | Done | Refused | Held | Released | Stopped | Crash | Trip | Resume
-    | Notice | Reload | Asked | Answered | Resolved
+    | Notice | Reload | Asked | Answered | Adopted | Resolved
 )  # fmt: skip

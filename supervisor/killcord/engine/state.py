@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from killcord.engine.loop_memory import LoopMemory
-from killcord.engine.records import Act, Asked, Done, Stopped, Turn
+from killcord.engine.records import Act, Asked, Done, Stopped, Trip, Turn
 from killcord.engine.window import Window
 
 
@@ -27,10 +27,12 @@ class Run(Struct, omit_defaults=True):
     usd: int = 0
     kinds: dict[str, int] = {}
     last_done: Done | None = None
+    last_args: str = ""  # The preview of that step's arguments.
     open: dict[int, None] = {}  # Steps for which a `done` may come, oldest first.
     awaited: dict[int, float | None] = {}  # Steps for which one must, with any deadline on this run's clock.
     stopped: Stopped | None = None
     stopped_at: float = 0.0
+    trip: Trip | None = None  # For a start of the agent: what ended it.
     refusals: dict[str, int] = {}
     refused_at: float = 0.0
     loops: LoopMemory = field(default_factory=LoopMemory)
@@ -73,6 +75,7 @@ class State(Struct):
     stepped: float = 0.0
     slept: float = 0.0
     locked: bool = False
+    trip: Trip | None = None  # What locked it.
     windows: dict[str, Window] = {}
     runs: dict[str, Run] = {}
     processes: dict[str, str] = {}  # Lane to the run that is its current start.

@@ -1,5 +1,6 @@
 """What a rule can find, and what the engine can answer."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Literal
 
@@ -23,6 +24,7 @@ class Breach(Struct):
     run: str = ""
     mute: float = 3600.0  # How long a warning about this goes unrepeated.
     tell: str = ""  # What a person should hear about a wait.
+    origin: str = ""  # The id of the trip on another host that this one follows.
 
 
 class Terms(Struct):
@@ -32,13 +34,16 @@ class Terms(Struct):
     needs_approval: bool = False
     will_check: bool = False
     out_of_time: bool = False  # It can be held no longer.
-    shared: Breach | None = None  # What the fleet found.
-    rehearsal: bool = False  # Answer Allow without charging, because the fleet has yet to agree.
+    shared: Sequence[Breach] = ()  # What the fleet found.
+    rehearsal: bool = False  # Answer REHEARSED instead of allowing, because the fleet has yet to agree.
 
 
 class Allow(Struct, tag_field="verdict", tag="allow", omit_defaults=True):
     id: int
     reason: str = ""
+
+
+REHEARSED = Allow(-1)
 
 
 class Refusal(Struct, omit_defaults=True):

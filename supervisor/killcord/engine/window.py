@@ -1,4 +1,5 @@
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
@@ -46,6 +47,29 @@ class Window(Struct):
             if excess <= 0:
                 return time + self.per
         return None
+
+    def newest(self, amount: int) -> Iterator[tuple[float, int]]:
+        """The latest charges that add up to `amount`, or all of them."""
+        for time, charged in zip(reversed(self.times), reversed(self.amounts), strict=True):
+            if amount <= 0:
+                return
+            yield time, min(charged, amount)
+            amount -= charged
+
+    def insert(self, charges: Iterable[tuple[float, int]]) -> None:
+        """Adds charges from any time."""
+        merged = sorted([*zip(self.times, self.amounts, strict=True), *charges])
+        self.times, self.amounts = [time for time, _ in merged], [amount for _, amount in merged]
+        self.total = sum(self.amounts)
+
+    def take_back(self, amount: int, since: float) -> None:
+        """From the oldest charges made at or after `since`, so that room never opens early."""
+        for index in range(bisect_left(self.times, since), len(self.times)):
+            taken = min(amount, self.amounts[index])
+            self.amounts[index] -= taken
+            self.total -= taken
+            if not (amount := amount - taken):
+                return
 
     def clear(self) -> None:
         self.times, self.amounts, self.total, self.tripped_until = [], [], 0, 0.0

@@ -5,6 +5,8 @@ import fcntl
 import os
 import sys
 
+Identity = tuple[int, int, int]
+
 
 def sync(fd: int) -> None:
     if sys.platform == "darwin":
@@ -52,13 +54,13 @@ def remove(path: str) -> None:
         os.unlink(path)
 
 
-def identity(path: str) -> tuple[int, int] | None:
-    """Changes when a file is replaced, cut or extended."""
+def identity(path: str) -> Identity | None:
+    """Changes when a file is replaced, cut or written to."""
     try:
         stat = os.stat(path)
     except OSError:
         return None
-    return stat.st_ino, stat.st_size
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def inode(path: str) -> int | None:

@@ -35,9 +35,9 @@ class Journal:
         self._size = self._crc = 0
         self._last_write = (0, 0)
         self._unwritten = b""
-        self._sealed: dict[str, tuple[int, int] | None] = {}  # Files that must not change.
+        self._sealed: dict[str, disk.Identity | None] = {}  # Files that must not change.
         self._checkpoints_begun = self._checkpoints_ended = 0
-        if appendable and end.offset and end.offset <= (disk.identity(self.path) or (0, 0))[1]:
+        if appendable and end.offset and end.offset <= (disk.identity(self.path) or (0, 0, 0))[1]:
             self._fd = os.open(self.path, os.O_RDWR | os.O_APPEND)
             os.ftruncate(self._fd, end.offset)  # Drops a torn last record, which was never acknowledged.
             self._size, self._crc = end.offset, crc32(os.pread(self._fd, end.offset, 0))
@@ -130,12 +130,10 @@ class Journal:
 
     def inspect(self) -> None:
         """Raises TamperedError if anything of the journal is not as this writer left it."""
-        expected = self._sealed | {self.path: (os.fstat(self._fd).st_ino, self._size)}
         settled = self._checkpoints_begun == self._checkpoints_ended
-        for path in expected:
-            if path == self.folder.checkpoint and not settled:
-                continue
-            if (found := disk.identity(path)) != self._sealed.get(path, expected[path]):
+        live = os.fstat(self._fd)
+        for path, expected in (self._sealed | {self.path: (live.st_ino, self._size, live.st_mtime_ns)}).items():
+            if (settled or path != self.folder.checkpoint) and (found := disk.identity(path)) != expected:
                 raise TamperedError(f"{path} was {'cut, written to or replaced' if found else 'deleted'}")
 
     def _seal(self) -> None:

@@ -15,11 +15,12 @@ from killcord.errors import KillcordError, RequestError
 from killcord.protocol import Answer
 from killcord.store import disk, sentinel
 from killcord.store.clock import Clock, boot_id
+from killcord.store.enforced import FILE as ENFORCED_FILE
 from killcord.store.enforced import Enforced
 from killcord.store.folder import StateFolder
 from killcord.store.journal import Defer, Journal, TamperedError
 from killcord.store.recovery import Backfill, recover
-from killcord.store.vault import KeyedResult, Vault
+from killcord.store.vault import Vault
 from killcord.text import preview
 
 
@@ -27,6 +28,7 @@ class Ledger:
     def __init__(self, folder: StateFolder, enforced: Enforced, defer: Defer = lambda job: job()) -> None:
         self.folder, self.enforced, self.defer = folder, enforced, defer
         self.vault, self.clock = Vault(folder), Clock()
+        self._sealed: dict[str, disk.Identity | None] = {}
         try:
             found = recover(folder, enforced.config, boot_id())
             self.engine: Engine = found.engine
@@ -36,7 +38,7 @@ class Ledger:
             self.journal = Journal(folder, found.cursor, defer, appendable=found.appendable)
             self.vault.make_folders()
             self.engine.abandon(self.now())
-            self.commit()
+            self.abandoned = [record for record in self.commit() if isinstance(record, records.Done)]
             self.checkpoint()
         except OSError as error:
             raise KillcordError(
@@ -66,10 +68,21 @@ class Ledger:
         self.journal.retire(keep_s, config.journal_max_mb << 20)
         self.vault.drop_content_except({*state.approvals, *(intent.approval for intent in state.intents.values())})
 
+    def save_enforced(self) -> None:
+        self.enforced.save(self.folder, durable=False)
+        self.seal(self.folder.file(ENFORCED_FILE))
+
+    def seal(self, path: str) -> None:
+        """From now on, a change to this file is tampering."""
+        self._sealed[path] = disk.identity(path)
+
     def inspect(self) -> None:
         if not self.folder.is_intact():
             raise TamperedError(f"the state folder {self.folder.path} was deleted or replaced")
         self.journal.inspect()
+        for path, identity in self._sealed.items():
+            if disk.identity(path) != identity:
+                raise TamperedError(f"{path} was changed or deleted")
         if self._find_vault() != self._vault_inodes:
             raise TamperedError(f"{self.vault.keys} or {self.vault.approvals} was deleted or replaced")
 
@@ -79,11 +92,11 @@ class Ledger:
             raise KillcordError(f"another process has taken {self.folder.path}. Stop it, then start this agent again.")
         for path in (self.folder.journal, self.vault.keys, self.vault.approvals):
             sentinel.make_folder(path)
-        self._vault_inodes = self._find_vault()
+        self._vault_inodes, self._sealed = self._find_vault(), {}
         self.journal.rotate()
         self.commit()
         self.checkpoint()
-        self.enforced.save(self.folder, durable=False)
+        self.save_enforced()
 
     def lock(self, breach: Breach) -> None:
         """For when nothing is running. It keeps a sentinel that someone else wrote."""
@@ -93,11 +106,11 @@ class Ledger:
 
     def write_sentinel(self, trip: records.Trip, survivors: list[str]) -> None:
         report = msgspec.to_builtins(trip.report, builtin_types=[Decimal])
-        resume = self.folder.command("resume")
-        name = self.engine.config.name
-        path = sentinel.write(
-            self.folder.path, trip.rule, trip.reason, resume, name=name, report=report, survivors=survivors
-        )
+        config, command = self.engine.config, self.folder.command("resume")
+        details = {"name": config.name, "report": report, "survivors": survivors}
+        if config.fleet:
+            details["resume"] = f"Find out why it happened. Then run `{command}`, which lifts it for the whole fleet."
+        path = sentinel.write(self.folder.path, trip.rule, trip.reason, command, **details)
 
         def sync() -> None:
             if os.path.exists(path):
@@ -139,7 +152,7 @@ class Ledger:
         self.engine.outbox, self.engine.sightings = old.outbox, old.sightings
         self.engine.emit(records.Reload(changes=changed), self.now())
         self.enforced.config = self.enforced.accepted = config
-        self.enforced.save(self.folder, durable=False)
+        self.save_enforced()
         return changed
 
     def answer(self, answer: Answer) -> Approval:
@@ -149,7 +162,7 @@ class Ledger:
         consent, now = self.engine.consent, self.now()
         approval = consent.answer(answer.approval, answer.approve, answer.reason[:2000], answer.by[:100], now)
         if (asked := approval.asked).retry and not answer.approve:  # It happened, or must not: the key is spent.
-            self.vault.keep_result(asked.key, KeyedResult(None))
+            self.vault.spend(asked.key, approval.reason)
             self.engine.emit(records.Resolved(key=asked.key, kind=asked.kind, happened=True), now)
         return approval
 

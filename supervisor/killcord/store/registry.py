@@ -59,4 +59,10 @@ def edited_agent(file: str | None, name: str | None, state_dir: str | None) -> S
 
 def _started_from(file: str | None, name: str | None) -> list[tuple[StateFolder, Enforced]]:
     watched = os.path.abspath(file or load.DEFAULT_FILE)
-    return [(folder, it) for folder, it in agents() if it.watched == watched and it.accepted.flags.get("name") == name]
+
+    def is_meant(found: Enforced) -> bool:
+        flags = found.accepted.flags
+        is_installed = "state_dir" in flags and bool(found.accepted.file)  # A unit pins the name that the file gave.
+        return found.watched == watched and (flags.get("name") == name or (name is None and is_installed))
+
+    return [(folder, found) for folder, found in agents() if is_meant(found)]

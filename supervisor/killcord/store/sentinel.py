@@ -24,7 +24,7 @@ def reserve(folder: str) -> None:
         file.write(b" " * _RESERVE_BYTES)
 
 
-def write(folder: str, rule: str, reason: str, resume: str, **details: object) -> str:
+def write(folder: str, rule: str, reason: str, resume: str, /, **details: object) -> str:
     """Writes atomically and returns the path. It does not sync: stopping waits on no disk."""
     import json
 

@@ -1,6 +1,6 @@
 """Rate integrals over sliding windows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 
 from killcord.config.describe import limit_scope, limit_words
@@ -50,22 +50,20 @@ class Limits(Rule):
             Meter(limit, state, Pacer(config.name + window_key(limit), int(limit.max) or 1, limit.per, quiet))
             for limit in (config.limits if limits is None else limits)
         ]
-        for key in state.windows.keys() - {meter.key for meter in self.meters}:
-            del state.windows[key]  # It would go stale. If its limit returns, the journal refills it.
         self.counting = cache(self._counting)
-        self._plans: dict[tuple[type, str, str], tuple[list[Meter], list[Window]]] = {}
+        self._plans: dict[tuple[type, str, str], tuple[list[Meter], list[tuple[str, int]]]] = {}
 
     def _counting(self, *counts: str) -> list[Meter]:
         return [meter for meter in self.meters if meter.limit.count in counts]
 
-    def _plan(self, step: Step) -> tuple[list[Meter], list[Window]]:
-        """The meters that judge such a step, and the windows that it charges."""
+    def _plan(self, step: Step) -> tuple[list[Meter], list[tuple[str, int]]]:
+        """The meters that judge such a step, and what it charges."""
         count = "actions" if type(step) is Act else "turns"
         meters = [meter for meter in self.counting(count, *SPEND) if meter.covers(step.kind, step.lane)]
-        windows = {meter.key: meter.window for meter in meters if not meter.is_spend}
+        charges = {meter.key: 1 for meter in meters if not meter.is_spend}
         if len(self._plans) >= _MAX_CACHED_KINDS:
             self._plans.clear()
-        plan = self._plans[type(step), step.kind, step.lane] = meters, list(windows.values())
+        plan = self._plans[type(step), step.kind, step.lane] = meters, list(charges.items())
         return plan
 
     def judge_step(self, step: Step, run: Run | None, now: float) -> list[Breach]:
@@ -83,7 +81,7 @@ class Limits(Rule):
             else:
                 found += self._judge(meter, 1, now, warn=not step.paced, enforce=not finishing)
         if step.paced:
-            found += self._judge_pace(meters, now)
+            found += self.judge_pace(step, self.state.windows, self.state.stepped, now)
         return found
 
     def _judge_spend(self, meter: Meter, step: Step, now: float) -> Iterator[Breach]:
@@ -95,12 +93,13 @@ class Limits(Rule):
             if (held := reserved_by(turns, meter.limit.count)) and meter.window.total + held >= meter.cap:
                 yield RESERVED
 
-    def _judge_pace(self, meters: list[Meter], now: float) -> Iterator[Breach]:
-        counted = [meter for meter in meters if not meter.is_spend]
+    def judge_pace(self, step: Step, windows: Mapping[str, Window], behind: float, now: float) -> list[Breach]:
+        """`windows` are these limits' own or a fleet's, on a clock that is `behind` the wall clock."""
+        counted = [meter for meter in self._plan(step)[0] if not meter.is_spend and meter.key in windows]
         chosen = [meter for meter in counted if not meter.limit.built_in] or counted
-        due = max((meter.pacer.due(meter.window, self.state.stepped) for meter in chosen), default=0.0)
-        if due > now:
-            yield Breach("pace", "pacing", "wait", "It is too soon for the next action. Try again later.", until=due)
+        due = max((meter.pacer.due(windows[meter.key], behind) for meter in chosen), default=0.0)
+        advice = "It is too soon for the next action. Try again later."
+        return [Breach("pace", "pacing", "wait", advice, until=due)] if due > now else []
 
     def judge_done(self, done: Done, run: Run | None, now: float) -> Iterator[Breach]:
         if done.tokens or done.usd:
@@ -109,7 +108,7 @@ class Limits(Rule):
                     yield from self._judge(meter, 0, now)
 
     def judge_begin(self, begin: Begin, now: float) -> Iterator[Breach]:
-        is_run = self._is_run(begin)
+        is_run = self.is_run(begin)
         for meter in self.meters:
             count = meter.limit.count
             if count == "runs":
@@ -127,7 +126,7 @@ class Limits(Rule):
             if meter.covers(None, lane):
                 yield from self._judge(meter, 0, now)
 
-    def _is_run(self, begin: Begin) -> bool:
+    def is_run(self, begin: Begin) -> bool:
         return not begin.process or self.config.run.unit == "process"
 
     def _judge(
@@ -173,21 +172,31 @@ class Limits(Rule):
             tell=tell,
         )
 
+    def charges(self, record: Record) -> Iterable[tuple[str, int]]:
+        """What a record adds to which windows."""
+        if isinstance(record, Step):
+            return (self._plans.get((type(record), record.kind, record.lane)) or self._plan(record))[1]
+        kind: str | None = None
+        if isinstance(record, Done):
+            amounts, kind = {count: spent_by(record, count) for count in SPEND}, record.kind if record.run else None
+        elif isinstance(record, Begin):
+            amounts, kind = {"runs": 1}, record.name
+        else:
+            assert isinstance(record, Stopped | Crash)
+            amounts = {"crashes" if isinstance(record, Crash) else "stopped_runs": 1}
+        meters = (meter for meter in self.counting(*amounts) if meter.covers(kind, record.lane))
+        return {meter.key: amounts[meter.limit.count] for meter in meters if amounts[meter.limit.count]}.items()
+
     def note_step(self, step: Step, run: Run | None) -> None:
-        steady = step.at - self.state.stepped
-        for window in (self._plans.get((type(step), step.kind, step.lane)) or self._plan(step))[1]:
-            window.charge(1, steady)
+        self._charge(step)
 
     def note_done(self, done: Done, run: Run | None) -> None:
         if done.tokens or done.usd:
-            for count in SPEND:
-                self._charge(count, spent_by(done, count), done.kind if done.run else None, done.lane, done.at)
+            self._charge(done)
 
     def note_other(self, record: Record) -> None:
-        if isinstance(record, Begin) and self._is_run(record):
-            self._charge("runs", 1, record.name, record.lane, record.at)
-        elif isinstance(record, Stopped | Crash):
-            self._charge("crashes" if isinstance(record, Crash) else "stopped_runs", 1, None, record.lane, record.at)
+        if isinstance(record, Stopped | Crash) or (isinstance(record, Begin) and self.is_run(record)):
+            self._charge(record)
         elif isinstance(record, Trip):
             steady = self.state.steady(record.at)
             for meter in self.meters:
@@ -198,7 +207,7 @@ class Limits(Rule):
             for meter in self.meters if record.reset else self.counting("stopped_runs", "crashes"):
                 meter.window.clear()
 
-    def _charge(self, count: str, amount: int, kind: str | None, lane: str, at: float) -> None:
-        if amount:
-            for window in {m.key: m.window for m in self.counting(count) if m.covers(kind, lane)}.values():
-                window.charge(amount, at - self.state.stepped)
+    def _charge(self, record: Record) -> None:
+        windows, steady = self.state.windows, record.at - self.state.stepped
+        for key, amount in self.charges(record):
+            windows[key].charge(amount, steady)

@@ -1,0 +1,249 @@
+"""Keeps a copy of the group in step with the store: appends entries, folds what is new, and reconnects."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from killcord.config.schema import Config
+from killcord.daemon.loop import Loop
+from killcord.engine.verdicts import Breach
+from killcord.fleet import entries, memory, store
+from killcord.fleet.entries import Bounds, Entry, GroupState
+from killcord.fleet.group import NOT_YET, Group
+from killcord.fleet.wire import Command, Wire
+from killcord.store import disk
+from killcord.store.clock import uptime
+from killcord.store.ledger import Ledger
+from killcord.text import mask
+
+SNAPSHOT_EVERY = 5000
+_READ_AT_ONCE = 1000
+_RETRY_S = 0.2
+_BELL_EVERY_S = 0.02  # Others' entries are heard within this, without a wake-up for each of them.
+_WORTH_RESENDING = (entries.Spend, entries.Void, entries.Outcome, entries.Lock, entries.Lift)
+
+Then = Callable[[Sequence[Breach]], None]
+
+
+def shared_bounds(config: Config) -> Bounds:
+    """A lane's own limits, crashes and stopped runs concern one host."""
+    limits = (limit for limit in config.limits if not limit.lane and limit.count not in ("crashes", "stopped_runs"))
+    return Bounds(tuple(limits), config.run.unit)
+
+
+class Replica:
+    def __init__(self, loop: Loop, ledger: Ledger, on_news: Callable[[], None]) -> None:
+        """`on_news` is called when anything but a claim was heard, and when the store comes or goes."""
+        assert ledger.engine.config.fleet
+        self.loop, self.ledger, self.on_news = loop, ledger, on_news
+        self.memory = memory.recall(ledger.folder, ledger.engine.config)
+        self.group = Group(self.memory.state)
+        self.member = os.urandom(6).hex()
+        self.is_ready = False
+        self.problem: store.StoreError | None = None
+        self.heard_at = self._asked_at = self._opened_at = time.monotonic()
+        self._log = store.log_name(ledger.engine.config.fleet)
+        self._n = 0
+        self._ahead_s: float | None = None  # The group's clock less our time since boot.
+        self._wires: list[Wire] = []
+        unsent = self.memory.unsent + [entries.Spend.of(done) for done in ledger.abandoned]
+        self._outbox: list[tuple[Entry, Then | None]] = [(spend, None) for spend in unsent]
+        self._sent: dict[int, tuple[Entry, Then | None]] = {}
+        self._commands: list[tuple[Command, Callable[[Any], None] | None]] = []
+        self._asked: list[tuple[Command, Callable[[Any], None] | None]] = []
+        self._is_behind = self._is_unsaved = self._is_folding = False
+        self._answered_roll = ""
+        self._connect()
+
+    @property
+    def is_settled(self) -> bool:
+        return self.is_ready and not (self._outbox or self._sent or self._commands or self._asked)
+
+    def trouble(self) -> str:
+        fleet = self.ledger.engine.config.fleet
+        assert fleet
+        return mask(f"the fleet's store at {fleet.url} cannot be used: {self.problem or 'it does not answer'}")
+
+    def now(self) -> float:
+        return uptime() + (self._ahead_s or 0.0)
+
+    def post(self, entry: Entry, then: Then | None = None) -> None:
+        """`then` gets what the fold found. A claim that cannot be sent gets NOT_YET; the rest wait for the store."""
+        if self.is_ready or isinstance(entry, _WORTH_RESENDING):
+            self._outbox.append((entry, then))
+            self._is_unsaved |= not self.is_ready
+            self._exchange()
+        elif then:
+            then((NOT_YET,))
+
+    def ask(self, command: Command, then: Callable[[Any], None] | None = None) -> None:
+        """Runs a command ahead of the entries posted after it. `then` gets NOT_YET if the store is lost first."""
+        self._commands.append((command, then))
+        self._exchange()
+
+    def tick(self) -> None:
+        if self._wires and self._wires[0].is_busy and time.monotonic() - self._asked_at > store.TIMEOUT_S:
+            self.reconnect("it does not answer")
+        elif self.is_settled:
+            self._beat()
+        self.save()
+
+    def save(self) -> None:
+        if self._is_unsaved:
+            self._is_unsaved = False
+            self.memory.state, self.memory.ahead_s = self.group.state, self.now() - time.time()
+            waiting = (entry for entry, _ in (*self._sent.values(), *self._outbox))
+            self.memory.unsent = [entry for entry in waiting if isinstance(entry, entries.Spend)]
+            data, path = entries.encode(self.memory), self.ledger.folder.file(memory.FILE)
+            self.ledger.defer(lambda: disk.replace(path, data))
+
+    def reconnect(self, why: str) -> None:
+        if not self._wires:
+            return
+        for wire in self._wires:
+            wire.close()
+        self._wires, self.is_ready, self.problem = [], False, store.StoreError(why)
+        self.heard_at = max(self.heard_at, time.monotonic() - store.TIMEOUT_S)  # We may have been suspended.
+        waiting, asked = [*self._sent.values(), *self._outbox], self._asked + self._commands
+        self._sent, self._asked, self._commands = {}, [], []
+        self._outbox = [(entry, then) for entry, then in waiting if isinstance(entry, _WORTH_RESENDING)]
+        self._commands = [(command, None) for command, then in asked if not then]
+        for entry, then in waiting:
+            if then and not isinstance(entry, _WORTH_RESENDING):
+                then((NOT_YET,))
+        for _, answer in asked:
+            if answer:
+                answer(NOT_YET)
+        self.loop.call_later(0 if time.monotonic() - self._opened_at > _RETRY_S else _RETRY_S, self._connect)
+        self.on_news()
+
+    def _connect(self) -> None:
+        config, state = self.ledger.engine.config, self.group.state
+
+        def connect() -> None:
+            try:
+                opened = store.open_store(config, state, self.ledger.vault.keys)
+                self.loop.call_from_thread(lambda: self._join(opened))
+            except store.StoreError as error:
+                problem = error
+                self.loop.call_from_thread(lambda: self._on_failure(problem))
+
+        threading.Thread(target=connect, daemon=True).start()
+
+    def _on_failure(self, problem: store.StoreError) -> None:
+        self.problem = problem
+        self.loop.call_later(_RETRY_S * (10 if problem.needs_person else 1), self._connect)
+        self.on_news()
+
+    def _join(self, opened: store.Opened) -> None:
+        config, remembered, found = self.ledger.engine.config, self.group.state, opened.group.state
+        assert config.fleet
+        if self._ahead_s is None:  # Only the store can say how long the group has been idle.
+            idle = (it.at + max(0.0, opened.time - _stamp(it)) for it in (found, remembered) if it.last)
+            self._ahead_s = max(idle, default=opened.time) - uptime()
+        self._ahead_s = max(self._ahead_s, found.at - uptime())
+        join = entries.Join(host=self.memory.host, bounds=shared_bounds(config), outage=config.fleet.outage)
+        join.founding, join.memory = not found.last, remembered if opened.has_lost else None
+        if own := remembered.members.get(self.member):
+            join.tally, join.since = dict.fromkeys(remembered.counters.windows, 0) | own.tally, own.seen_at
+        self._wires = [Wire(self.loop, sock, self.reconnect) for sock in opened.sockets]
+        self._opened_at = time.monotonic()
+        self._send([(join, None)], opened.group)
+
+    def _beat(self) -> None:
+        self._answered_roll = self.group.state.roll
+        self.post(entries.Beat(roll=self._answered_roll))
+
+    def _exchange(self) -> None:
+        is_wanted = self._outbox or self._commands or self._is_behind
+        if is_wanted and self.is_ready and not self._is_folding and not self._wires[0].is_busy:
+            batch, self._outbox, self._asked, self._commands = self._outbox, [], self._commands, []
+            self._send(batch, self.group)
+
+    def _send(self, batch: list[tuple[Entry, Then | None]], group: Group) -> None:
+        """Appends, then reads from the last entry folded: finding that one again shows that it is the same log."""
+        commands, now = [command for command, _ in self._asked], self.now()
+        for item in batch:
+            entry = item[0]
+            self._n += 1
+            entry.member, entry.n, entry.at = self.member, self._n, now
+            self._sent[entry.n] = item
+            mode = () if type(entry) is entries.Join and entry.founding else ("NOMKSTREAM",)
+            commands.append(("XADD", self._log, *mode, "*", "e", entries.encode(entry)))
+        commands.append(("XRANGE", self._log, group.state.last or "-", "+", "COUNT", _READ_AT_ONCE))
+        self._is_behind, self._asked_at = False, time.monotonic()
+        self._wires[0].send(commands, lambda replies: self._on_replies(replies, group))
+
+    def _on_replies(self, replies: list[Any], group: Group) -> None:
+        log, last = replies[-1], group.state.last
+        if not log or (last and log[0][0].decode() != last):
+            return self.reconnect("its log was emptied or trimmed")
+        try:
+            new = [(entry_id.decode(), entries.decode(fields[1])) for entry_id, fields in log[bool(last) :]]
+        except msgspec.DecodeError:
+            return self.reconnect("its log holds an entry that this version cannot read")
+        asked, self._asked, self._is_folding = self._asked, [], True
+        self._is_behind |= len(log) == _READ_AT_ONCE
+        answers, is_news = self._fold(new, group)
+        if self.is_ready:
+            self.heard_at = time.monotonic()
+        if is_news and self.is_ready:
+            self.on_news()  # First: a lock in this batch kills before anything in it is allowed.
+        for (_, answer), reply in zip(asked, replies, strict=False):
+            if answer:
+                answer(reply)
+        for then, found in answers:
+            then(found)
+        self._is_folding = False
+        if not self.is_ready and self._wires:
+            return self._send([], group)
+        return self._exchange()
+
+    def _fold(self, new: list[tuple[str, Entry]], group: Group) -> tuple[list[tuple[Then, Sequence[Breach]]], bool]:
+        answers, is_news, state = [], False, group.state
+        for entry_id, entry in new:
+            was_calling_roll = bool(state.awaited)
+            found = group.apply(entry_id, entry)
+            if type(entry) is not entries.Beat:
+                self._is_unsaved = True
+            is_news |= was_calling_roll or type(entry) is not entries.Claim or bool(entry.paced)
+            if entry.member != self.member or not (sent := self._sent.pop(entry.n, None)):
+                continue
+            if type(entry) is entries.Join:
+                self.group, self.is_ready, self.problem = group, True, None
+                self._listen(self._wires[1])
+            elif sent[1]:
+                answers.append((sent[1], found))
+            if state.folded % SNAPSHOT_EVERY == 0:
+                self._trim()
+        if state.at > self.now():
+            self._ahead_s = state.at - uptime()
+        if self.is_ready and state.awaited and state.roll != self._answered_roll:
+            self._beat()
+            self.loop.call_later(min(state.awaited.values()) - self.now(), self._beat)
+        return answers, is_news
+
+    def _trim(self) -> None:
+        """Back to the snapshot before this one, so that a member a little behind can still catch up."""
+        state = self.group.state
+        self.post(entries.Snapshot(last=state.last, state=msgspec.Raw(entries.encode(state))))
+        if state.snapshot:
+            self.ask(("XTRIM", self._log, "MINID", state.snapshot))
+
+    def _listen(self, bell: Wire) -> None:
+        def on_ring(replies: list[Any]) -> None:
+            self._is_behind = True
+            self._exchange()
+            self.loop.call_later(_BELL_EVERY_S, lambda: self._listen(bell))
+
+        if bell in self._wires:
+            bell.send([("XREAD", "COUNT", 1, "BLOCK", 60_000, "STREAMS", self._log, self.group.state.last)], on_ring)
+
+
+def _stamp(state: GroupState) -> float:
+    """When the store took the last entry, by its own clock."""
+    return int(state.last.partition("-")[0]) / 1000
