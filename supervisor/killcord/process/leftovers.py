@@ -27,6 +27,11 @@ class RunningTree(Struct):
     cgroup: str
     births: dict[int, float] = {}  # With its start time, a pid cannot be mistaken for a later process's.
 
+    @property
+    def own_cgroup(self) -> str:
+        """The agent may have written the note, so it is believed only if it names one of ours."""
+        return self.cgroup if os.path.basename(self.cgroup) == f"killcord-{self.token}" else ""
+
 
 class Running(Struct):
     world: str
@@ -99,7 +104,11 @@ def _read_note(folder: StateFolder) -> Running | None:
         running = msgspec.json.decode(disk.read(folder.running) or b"", type=Running)
     except ValueError:  # There is none, or a power cut emptied it.
         return None
-    return running if running.world == world() else None
+    if running.world == world():
+        return running
+    for tree in running.trees:
+        remove_cgroup(tree.own_cgroup)
+    return None
 
 
 def _is_alive(pid: int) -> bool:
@@ -111,9 +120,7 @@ def _kill(noted: RunningTree, own_brand: int) -> list[str]:
 
     from killcord.process.portable import PortableTree
 
-    # The agent may have written the note, so it can name no cgroup but one of ours.
-    cgroup = noted.cgroup if os.path.basename(noted.cgroup) == f"killcord-{noted.token}" else ""
-    tree = PortableTree(-1, noted.token, cgroup, brand=own_brand)
+    tree = PortableTree(-1, noted.token, noted.own_cgroup, brand=own_brand)
     for pid, born in noted.births.items():
         with contextlib.suppress(psutil.Error):
             if birth(pid) == born:
@@ -124,5 +131,5 @@ def _kill(noted: RunningTree, own_brand: int) -> list[str]:
     tree.freeze()
     while (left := tree.signal(signal.SIGKILL)) and time.monotonic() < deadline:
         time.sleep(0.002)
-    remove_cgroup(cgroup)
+    remove_cgroup(noted.own_cgroup)
     return [tree.describe(pid) for pid in left]

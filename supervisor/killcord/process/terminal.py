@@ -52,4 +52,5 @@ class Terminal:
         self._lent_to, self.is_raw = 0, False
 
     def screen_reset(self) -> bytes:
-        return _RESET if os.isatty(1) and os.environ.get("TERM", "dumb") != "dumb" and self.is_ours() else b""
+        is_screen = os.isatty(1) and os.environ.get("TERM", "dumb") != "dumb"
+        return _RESET if is_screen and (self._lent_to or self.is_ours()) else b""
