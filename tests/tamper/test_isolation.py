@@ -72,7 +72,7 @@ def prepare_pip(rig):
 
 
 def prepare_ssh(rig):
-    """An sshd for one loopback connection, with a scratch key. It sees a scratch /etc/passwd, whose user has a shell."""
+    """An sshd for one loopback connection, with a scratch key. It sees its own /etc/passwd, whose user has a shell."""
     key, passwd = rig.work / "key", rig.work / "passwd"
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     passwd.write_text(f"guest:*:{os.getuid()}:{os.getgid()}::{rig.home}:/bin/sh\n")
@@ -163,6 +163,7 @@ def look_around(rig):
                 sys.exit(path + " was renamed")
             except OSError:
                 pass
+        assert os.listdir({str(rig.state)!r}) == [".runtime"]
         assert open("secret").read() == ""
         assert sorted(filter(str.isdigit, os.listdir("/proc"))) == ["1", "2"]
         for folder in (".", "../home", ".."):

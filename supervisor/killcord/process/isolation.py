@@ -35,6 +35,8 @@ class Isolation:
         self._scopes_signals = config.isolation == "auto" and not obstacle
         self.code = _own_code(config.workdir) if self.is_strict else []
         if self.is_strict:
+            if _is_within(os.path.realpath(config.workdir), os.path.realpath(config.state_dir)):
+                raise ConfigError('isolation = "strict" hides the state folder, and the agent works in it. Move it.')
             _rehearse(self.walls(config))
         self.notes = list(self._explain(config, obstacle))
 
@@ -54,8 +56,10 @@ class Isolation:
         user = (account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid)) if account else None
         kept: list[str] = []
         hidden: list[str] = []
+        emptied: list[str] = []
         if self.is_strict:
-            kept = [config.state_dir, state_home(), self._runtime, config.file, *self.code, "/sys"]
+            emptied = [config.state_dir, state_home()]  # Or the journal would tell the agent its counts.
+            kept = [*emptied, self._runtime, config.file, *self.code, "/sys"]
             hidden = [*config.secret_files, *_files_in(os.environ.get("CREDENTIALS_DIRECTORY", ""))]
             if os.geteuid() == 0 and not account:
                 kept += _ROOTS_CONTROLS
@@ -66,6 +70,8 @@ class Isolation:
             "scope_signals": self._scopes_signals,
             "namespaces": self.is_strict,
             "pinned": sorted(step for step in on_the_way if not any(_is_within(step, it) for it in read_only)),
+            "emptied": _outermost(emptied),
+            "runtime": os.path.realpath(self._runtime),
             "read_only": read_only,
             "hidden": _outermost(hidden),
             "user": user,
@@ -74,7 +80,7 @@ class Isolation:
     def _explain(self, config: Config, obstacle: str) -> Iterator[str]:
         setting = f'isolation = "{config.isolation}"'
         if self.is_strict:
-            yield f"{setting}: own PID and mount namespaces; state, config and killcord read-only; secrets hidden"
+            yield f"{setting}: own PID and mount namespaces; config and killcord read-only; state and secrets hidden"
             if os.stat(__file__).st_nlink > 1:
                 yield "killcord's files are hard links, writable by their other names. Reinstall with UV_LINK_MODE=copy"
             if open_paths := [path for path in sys.path if _is_within(config.workdir, os.path.realpath(path))]:

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
         scope_signals: bool
         namespaces: bool
         pinned: list[str]  # Parents first. They stay writable, but a mount point cannot be renamed.
+        emptied: list[str]  # Folders that show nothing but `runtime`.
+        runtime: str
         read_only: list[str]
         hidden: list[str]
         user: tuple[int, int, list[int]] | None  # Its uid, gid and groups.
@@ -116,24 +118,30 @@ def _mount(walls: Walls) -> None:
     call("mount", None, b"/", None, _MS_REC | _MS_SLAVE, None)
     call("mount", b"proc", b"/proc", b"proc", _MS_NOSUID_NODEV_NOEXEC, None)
     for path in walls["pinned"]:
-        _bind(path, path, read_only=False)
+        _attach(_clone(path, read_only=False), path)
+    runtime = _clone(walls["runtime"])
+    for path in walls["emptied"]:
+        call("mount", b"tmpfs", os.fsencode(path), b"tmpfs", _MS_NOSUID_NODEV_NOEXEC, b"mode=0711")
+    os.makedirs(walls["runtime"], exist_ok=True)
+    _attach(runtime, walls["runtime"])
     for path in walls["read_only"]:
-        _bind(path, path, read_only=True)
-    for path in walls["hidden"]:
-        _bind(os.devnull, path, read_only=True)
+        _attach(_clone(path), path)
+    for path in filter(os.path.exists, walls["hidden"]):
+        _attach(_clone(os.devnull), path)
 
 
-def _bind(source: str, target: str, *, read_only: bool) -> None:
+def _clone(path: str, *, read_only: bool = True) -> int:
     """Unlike mount(2), these calls can cover a symbolic link, and make a whole subtree read-only."""
-    try:
-        flags = _OPEN_TREE_CLONE | _AT_RECURSIVE | _AT_SYMLINK_NOFOLLOW
-        tree = call("syscall", _OPEN_TREE, _AT_FDCWD, os.fsencode(source), flags)
-        change = struct.pack("QQQQ", _MOUNT_ATTR_RDONLY * read_only, 0, 0, 0)
-        call("syscall", _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, change, len(change))
-        call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, os.fsencode(target), _MOVE_MOUNT_F_EMPTY_PATH)
-        os.close(tree)
-    except OSError as error:
-        raise OSError(error.errno, f"{target}: {error.strerror}") from None
+    flags = _OPEN_TREE_CLONE | _AT_RECURSIVE | _AT_SYMLINK_NOFOLLOW
+    tree = call("syscall", _OPEN_TREE, _AT_FDCWD, os.fsencode(path), flags)
+    change = struct.pack("QQQQ", _MOUNT_ATTR_RDONLY * read_only, 0, 0, 0)
+    call("syscall", _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, change, len(change))
+    return tree
+
+
+def _attach(tree: int, path: str) -> None:
+    call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, os.fsencode(path), _MOVE_MOUNT_F_EMPTY_PATH)
+    os.close(tree)
 
 
 def _shed_capabilities() -> None:
