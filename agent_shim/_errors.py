@@ -6,6 +6,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+STOPPED = "This run was stopped. Make no more calls; report that the task is unfinished."
+
 
 class Stop(BaseException):
     """The work must end here."""

@@ -10,11 +10,12 @@ import functools
 import http.client
 import json
 import logging
+import re
 import sys
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from agent_shim._errors import Stopped
+from agent_shim._errors import STOPPED, Stop, Stopped
 from agent_shim._runs import PROXY, current_run
 from agent_shim._steps import Step
 from agent_shim._turns import find_current
@@ -27,65 +28,68 @@ class _Exchange:
 
     def __init__(self, method: str, url: object) -> None:
         self.turn = find_current.get()() if method.upper() == "POST" else None
-        self.to_proxy = str(url).startswith(f"{PROXY}/")
+        self.to_proxy = re.sub("//[^/]*@", "//", str(url), count=1).startswith(f"{PROXY}/")
         self.run = current_run() if self.to_proxy else None
         self.headers = {"x-killcord-run-id": self.run} if self.run else {}
         self.unasked = self.turn if self.turn and self.turn._saw_request(self.to_proxy) else None
 
+    def __enter__(self) -> _Exchange:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.turn and isinstance(error, Stop):
+            self.turn._stop = error
+
     def is_stopped(self, status: int, headers: Any) -> bool:
+        """As an HTTP error, a stop would be retried, or passed on to a fallback model."""
         if self.to_proxy and self.turn and status < 400:
             self.turn._proxy_billed = True
         return self.to_proxy and headers.get("x-killcord-verdict") == "stop"
 
 
-def _stop() -> Stopped:
-    """As an HTTP error, a stop would be retried, or passed on to a fallback model."""
-    return Stopped("This run was stopped. Make no more calls; report that the task is unfinished.")
-
-
 def _watch_send(send: Any) -> Any:
     def watched(client: Any, request: Any, *args: Any, **options: Any) -> Any:
-        exchange = _Exchange(request.method, request.url)
-        request.headers.update(exchange.headers)
-        if exchange.unasked:
-            Step.__enter__(exchange.unasked)
-        response = send(client, request, *args, **options)
-        if exchange.is_stopped(response.status_code, response.headers):
-            response.close()
-            raise _stop()
-        return response
+        with _Exchange(request.method, request.url) as exchange:
+            request.headers.update(exchange.headers)
+            if exchange.unasked:
+                Step.__enter__(exchange.unasked)
+            response = send(client, request, *args, **options)
+            if exchange.is_stopped(response.status_code, response.headers):
+                response.close()
+                raise Stopped(STOPPED)
+            return response
 
     return watched
 
 
 def _watch_async_send(send: Any) -> Any:
     async def watched(client: Any, request: Any, *args: Any, **options: Any) -> Any:
-        exchange = _Exchange(request.method, request.url)
-        request.headers.update(exchange.headers)
-        if exchange.unasked:
-            await Step.__aenter__(exchange.unasked)
-        response = await send(client, request, *args, **options)
-        if exchange.is_stopped(response.status_code, response.headers):
-            await response.aclose()
-            raise _stop()
-        return response
+        with _Exchange(request.method, request.url) as exchange:
+            request.headers.update(exchange.headers)
+            if exchange.unasked:
+                await Step.__aenter__(exchange.unasked)
+            response = await send(client, request, *args, **options)
+            if exchange.is_stopped(response.status_code, response.headers):
+                await response.aclose()
+                raise Stopped(STOPPED)
+            return response
 
     return watched
 
 
 def _watch_aiohttp(send: Any) -> Any:
     async def watched(session: Any, method: str, str_or_url: object, **options: Any) -> Any:
-        exchange = _Exchange(method, str_or_url)
-        if exchange.headers:
-            options["headers"] = sys.modules["multidict"].CIMultiDict(options.get("headers") or {})
-            options["headers"].update(exchange.headers)
-        if exchange.unasked:
-            await Step.__aenter__(exchange.unasked)
-        response = await send(session, method, str_or_url, **options)
-        if exchange.is_stopped(response.status, response.headers):
-            response.close()
-            raise _stop()
-        return response
+        with _Exchange(method, str_or_url) as exchange:
+            if exchange.headers:
+                options["headers"] = sys.modules["multidict"].CIMultiDict(options.get("headers") or {})
+                options["headers"].update(exchange.headers)
+            if exchange.unasked:
+                await Step.__aenter__(exchange.unasked)
+            response = await send(session, method, str_or_url, **options)
+            if exchange.is_stopped(response.status, response.headers):
+                response.close()
+                raise Stopped(STOPPED)
+            return response
 
     return watched
 

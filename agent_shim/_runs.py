@@ -8,7 +8,7 @@ import threading
 from contextvars import ContextVar
 
 from agent_shim import _link
-from agent_shim._errors import Stopped, refusal
+from agent_shim._errors import STOPPED, Stopped, refusal
 from agent_shim._values import encode
 
 TYPE_CHECKING = False
@@ -85,7 +85,7 @@ class Run:
 
     def _raise_if_stopped(self) -> None:
         if self.report and self.report["outcome"] == "stopped":
-            stop = Stopped("This run was stopped before it ended. Do no more for it.")
+            stop = Stopped(STOPPED)
             stop.rule, stop.report = self.report["rule"].partition(":")[0], self.report
             raise stop
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 FOREVER = 1e9
 MAX_NAME_CHARS = 256
+_NO_RESULT = object()
 _CHECK_IT = {"verdict": "unknown"}
 
 
@@ -40,7 +41,7 @@ class Step:
     """
 
     id = 0
-    result: Any = None
+    result: Any = _NO_RESULT
     error = False
     _is_open = False
     _check: Callable[[], object] | None = None
@@ -123,12 +124,12 @@ class Step:
                 reply = await link.ask_async(_abridged(report))
             self._reported(link, reply)
 
-    def done(self, result: object = None, *, error: bool = False) -> None:
+    def done(self, result: object = _NO_RESULT, *, error: bool = False) -> None:
         """Reports how the step that `act` returned has ended."""
         self.result, self.error = result, error
         self.__exit__(None, None, None)
 
-    async def done_async(self, result: object = None, *, error: bool = False) -> None:
+    async def done_async(self, result: object = _NO_RESULT, *, error: bool = False) -> None:
         self.result, self.error = result, error
         await self.__aexit__(None, None, None)
 
@@ -168,7 +169,7 @@ class Step:
         report = {"op": "done", "id": self.id, **self._spent}
         if isinstance(error, Exception):
             report["result"] = describe_error(error)
-        elif self.result is not None:  # A write that returns nothing has not found nothing.
+        elif self.result is not _NO_RESULT:
             report["result"] = self.result
         if isinstance(error, Exception) or self.error:
             report["error"] = True

@@ -18,8 +18,11 @@ class ToolStep(Step):
         return super()._report(None if isinstance(error, self.pauses) else error)
 
 
-def record_usage(turn: Turn, input_tokens: int, output_tokens: int, cache_read: int, cache_write: int) -> None:
+def record_usage(
+    turn: Turn, input_tokens: int, output_tokens: int, cache_read: int, cache_write: int, model: str | None = None
+) -> None:
     turn.spent(
+        model=model,
         input_tokens=input_tokens,
         output_tokens=output_tokens,
         cache_read_tokens=cache_read,

@@ -27,6 +27,7 @@ class Turn(Step):
     """
 
     _is_put_off = _tried_proxy = _proxy_billed = False
+    _stop: BaseException | None = None
     _usage: dict[str, int] = {}
 
     def __init__(self, model: str | None = None, *, hold: float | None = None) -> None:
@@ -47,11 +48,13 @@ class Turn(Step):
         if self._went_unseen(error):
             super().__enter__()
         super().__exit__(kind, error, traceback)
+        self._raise_lost_stop(error)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._went_unseen(error):
             await super().__aenter__()
         await super().__aexit__(kind, error, traceback)
+        self._raise_lost_stop(error)
 
     def spent(
         self,
@@ -62,12 +65,22 @@ class Turn(Step):
         usd: float | Decimal | None = None,
         cache_read_tokens: int = 0,
         cache_write_tokens: int = 0,
+        model: str | None = None,
     ) -> None:
-        """`input_tokens` includes the cached ones. With no `usd`, the proxy is asked for the price, if it is on."""
+        """`input_tokens` includes the cached ones. With no `usd`, the proxy is asked for the price, if it is on.
+
+        `model` is the one that answered, if it is not the one that was asked for.
+        """
         super().spent(tokens=tokens, input_tokens=input_tokens, output_tokens=output_tokens, usd=usd)
-        self._spent["model"] = self.model
+        self._spent["model"] = model[:MAX_NAME_CHARS] if model else self.model
         self._usage = {"input": input_tokens, "output": output_tokens}
         self._usage.update(cache_read=cache_read_tokens, cache_write=cache_write_tokens)
+
+    def _raise_lost_stop(self, error: BaseException | None) -> None:
+        """A stop raised inside the HTTP client has a framework to cross. LangChain makes it an AttributeError."""
+        stop, self._stop = self._stop, None
+        if stop and (error is None or isinstance(error, Exception)):
+            raise stop from None
 
     def _made_current(self) -> Turn:
         self._outer = find_current.get()
@@ -106,8 +119,8 @@ class Turn(Step):
     def _report(self, error: BaseException | None) -> dict[str, Any] | None:
         if self._proxy_billed:
             self._spent = {}
-        elif PROXY and self._is_open and self.model and any(self._usage.values()) and self._spent["usd"] is None:
+        elif PROXY and self._is_open and any(self._usage.values()) and self._spent.get("usd", 0) is None:
             from agent_shim import _proxy
 
-            self._spent.update(_proxy.price(self.model, self._usage))
+            self._spent.update(_proxy.price(self._spent["model"] or "unknown", self._usage))
         return super()._report(error)

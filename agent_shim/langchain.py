@@ -73,8 +73,8 @@ def tool_node(tools: Sequence[Any], *, wait: float = 0, **options: Any) -> ToolN
 
 
 def _noted(step: Step, answer: Any) -> Any:
-    if isinstance(answer, ToolMessage):  # Its content is "null" if the tool returned nothing.
-        step.result, step.error = None if answer.content == "null" else answer.content, answer.status == "error"
+    if isinstance(answer, ToolMessage):
+        step.result, step.error = answer.content, answer.status == "error"
     else:
         step.result = getattr(answer, "update", answer)
     return answer

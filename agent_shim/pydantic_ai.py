@@ -53,7 +53,7 @@ class _Metered(WrapperModel):
     async def request(self, *args: Any, **options: Any) -> Any:
         async with Turn(self.model_name) as turn:
             response = await super().request(*args, **options)
-            _bill(turn, response.usage)
+            _bill(turn, response)
             return response
 
     @contextlib.asynccontextmanager
@@ -62,8 +62,11 @@ class _Metered(WrapperModel):
             try:
                 yield stream
             finally:
-                _bill(turn, stream.get().usage)
+                _bill(turn, stream.get())
 
 
-def _bill(turn: Turn, usage: Any) -> None:
-    record_usage(turn, usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
+def _bill(turn: Turn, response: Any) -> None:
+    usage, model = response.usage, response.model_name
+    record_usage(
+        turn, usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens, model
+    )

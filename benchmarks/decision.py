@@ -1,0 +1,136 @@
+"""One decision, journalled, against four limits, beside `limits` on Redis.
+
+Each client makes its calls one after another on core 0, with its server on core 1, and times each call. Ours is a real
+agent under `killcord run`. The peer hits four moving windows on a redis-server with a Unix socket, hiredis and
+`appendfsync everysec`. The two take turns in short rounds, so that a busy moment falls on both. Figures are medians.
+"""
+
+import json
+import subprocess
+
+from harness import duration, peer, percentile, pin, row, scratch
+from rig import KILLCORD, wait_for
+
+ROUNDS = 5
+LIMITS = "".join(f'[[limit]]\nmax = 100_000_000\nper = "{per}"\n' for per in ("1m", "1h", "1d", "7d"))
+
+# Reads a form's name and a count from standard input, and prints the seconds that each call took.
+SERVE = """
+numbers = __import__("itertools").count()
+def timed(call):
+    began = time.perf_counter()
+    call(next(numbers))
+    return time.perf_counter() - began
+for name, count in map(json.loads, sys.stdin):
+    print(json.dumps(FORMS[name](count) if name == "async" else [timed(FORMS[name]) for _ in range(count)]), flush=True)
+"""
+
+OURS = """
+import asyncio, agent_shim
+signal.alarm(0)  # It ends with its standard input.
+raw = connect().sock
+words = " ".join(f"w{n}ord" for n in range(120_000))[: 1 << 20]
+rows = [{"id": n, "name": f"row {n}", "tags": ["a", "b"]} for n in range(200)]
+def on_socket(n):
+    raw.send(b'{"op":"act","kind":"reply"}\\n')
+    assert b"allow" in raw.recv(4096)
+def step(n):
+    with agent_shim.step("read", {"page": n}) as step:
+        step.result = f"page {n}"
+async def in_task(count):
+    samples = []
+    for _ in range(count):
+        began = time.perf_counter()
+        await agent_shim.act_async("reply")
+        samples.append(time.perf_counter() - began)
+    return samples
+def command(*argv):
+    return lambda n: subprocess.run(argv, check=True, stdout=subprocess.DEVNULL)
+FORMS = {
+    "act": lambda n: agent_shim.act("reply"),
+    "async": lambda count: asyncio.run(in_task(count)),
+    "socket": on_socket,
+    "small": lambda n: agent_shim.act("reply", {"to": n, "text": "Thanks, that helps."}),
+    "rows": lambda n: agent_shim.act("save", {"batch": n, "rows": rows}),
+    "text": lambda n: agent_shim.act("save", {"file": n, "text": words}),
+    "step": step,
+    "once": lambda n: agent_shim.once("post", n, key=str(n), do=lambda: n),
+    "command": command(sys.argv[1], "act", "reply"),
+    "python": command(sys.executable, "-c", "pass"),
+}
+"""
+
+PEER = """
+import json, sys, time, limits
+windows = limits.parse_many("100000/minute;100000/hour;100000/day;100000/7 days")
+limiter = limits.strategies.MovingWindowRateLimiter(limits.storage.storage_from_string(sys.argv[1]))
+def hit(n):
+    assert all(limiter.hit(window, "bot") for window in windows)
+FORMS = {"peer": hit}
+"""
+
+# Each form's row, and its calls in a round.
+FORMS = {
+    "act": ("`agent_shim.act`, journalled, 4 limits", 1500),
+    "async": ("`await agent_shim.act_async`", 1000),
+    "socket": ("`act` on the raw socket", 1000),
+    "small": ("`act` with small arguments, so with loop rules", 1000),
+    "rows": ("`act` with 200 records as arguments (9 KB)", 100),
+    "text": ("`act` with 1 MiB of text", 10),
+    "step": ("`with step`: an `act` and a `done`", 500),
+    "once": ("`once`: a synced intent and a synced result", 40),
+    "command": ("`killcord act`", 6),
+    "python": ("", 6),
+    "peer": ("", 1000),
+}
+
+
+def ask(client, name, count):
+    print(json.dumps([name, count]), file=client.stdin, flush=True)
+    return json.loads(client.stdout.readline())
+
+
+def start(rig, *argv, **options):
+    process = subprocess.Popen(argv, cwd=rig.work, env=rig.env, text=True, **options)
+    rig.processes.append(process)
+    return process
+
+
+def main():
+    with scratch() as rig:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        address = rig.root / "redis.sock"
+        durable = ["--appendonly", "yes", "--appendfsync", "everysec", "--save", ""]
+        redis = start(rig, "redis-server", "--port", "0", "--unixsocket", address, *durable, stdout=subprocess.DEVNULL)
+        wait_for(address.exists, "Redis")
+        theirs = start(rig, peer("limits"), "-c", PEER + SERVE, f"redis+unix://{address}", **pipes)
+        rig.config(LIMITS)
+        ours = rig.spawn("run", *rig.agent(OURS + "ready()" + SERVE), KILLCORD, text=True, **pipes)
+        agent = rig.pid()
+        supervisor = json.loads((rig.state / "supervisor.json").read_text())["pid"]
+        for pid, core in ((agent, 0), (theirs.pid, 0), (supervisor, 1), (redis.pid, 1)):
+            pin(pid, core)
+        samples = {name: [] for name in FORMS}
+        for _ in range(ROUNDS):
+            for name, (_, count) in FORMS.items():
+                samples[name] += ask(theirs if name == "peer" else ours, name, count)
+        ours.stdin.close()
+        assert ours.wait(30) == 0, rig.output()
+        asked = sum(len(samples[name]) for name, (title, _) in FORMS.items() if title)
+        assert len(rig.records("act")) == asked
+
+    median = {name: percentile(times) for name, times in samples.items()}
+    for name, (title, _) in FORMS.items():
+        figure, times = duration(median[name]), median["peer"] / median[name]
+        if name == "act":
+            figure += f" (p99 {duration(percentile(samples[name], 99))})"
+            beside = f"`limits` on Redis, {duration(median['peer'])}: {times:.1f}x"
+            row(title, figure, beside=beside, target="4x faster", met=times >= 4)
+        elif name == "command":
+            row(title, figure, beside=f"`python -c pass`, {duration(median['python'])}")
+        elif title:
+            row(title, figure, beside=f"{times:.1f}x faster than `limits`" * (name in ("async", "socket", "small")))
+
+
+if __name__ == "__main__":
+    main()

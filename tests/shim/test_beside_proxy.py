@@ -1,0 +1,51 @@
+"""Turns and runs while the metering proxy is on. The frameworks' tests cover httpx."""
+
+import pytest
+
+from model_server import ModelServer
+
+HEAD = """
+import asyncio, types
+import agent_shim as shim
+sys.modules["openai"] = types.ModuleType("openai")  # A call might now go through the proxy.
+async def post(base):
+    import aiohttp
+    async with aiohttp.ClientSession() as session:
+        async with session.post(base + "/chat/completions", json={"model": "gpt-4o-mini", "messages": []}) as response:
+            return (await response.json())["usage"]
+async def call(base):
+    async with shim.turn("gpt-4o-mini") as turn:
+        usage = await post(base)
+        turn.spent(input_tokens=usage["prompt_tokens"], output_tokens=usage["completion_tokens"])
+proxy, direct = os.environ["OPENAI_BASE_URL"], os.environ["DIRECT_URL"]
+"""
+
+
+@pytest.fixture
+def server(rig):
+    with ModelServer() as server:
+        rig.env |= server.env() | {"DIRECT_URL": f"{server.url}/v1"}
+        rig.config('[run]\nunit = "declared"\nturns = 3')
+        yield server
+
+
+def test_a_turn_counts_once_in_its_run_whichever_way_it_goes(rig, server):
+    done = rig.run(
+        HEAD + "with shim.run():\n for way in (post(proxy), call(proxy), call(direct), call(proxy)): asyncio.run(way)"
+    )
+    assert "Stopped: This run was stopped" in done.stderr
+    report = rig.records("end")[0]["report"]
+    assert (report["turns"], report["tokens"]) == (len(server.calls), server.tokens) == (3, 360)
+    assert len({it["usd"] for it in rig.records("done")}) == 1
+
+
+def test_a_turn_that_no_http_client_shows_is_counted_and_priced(rig, server):
+    source = """
+with shim.run():
+    for n in range(9):
+        with shim.turn("homemade") as turn:
+            print(n)
+            turn.spent(input_tokens=1000)
+"""
+    assert rig.run(HEAD + source).stdout.split() == ["0", "1", "2"]
+    assert [(it["estimated"], float(it["usd"]) > 0) for it in rig.records("done")] == [(True, True)] * 3
