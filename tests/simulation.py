@@ -3,10 +3,11 @@
 import textwrap
 import tomllib
 
+from killcord import protocol
 from killcord.config.schema import Config
 from killcord.config.tables import read_table
 from killcord.engine.engine import Engine
-from killcord.engine.records import Act, Begin, Done, Turn
+from killcord.engine.records import FORMAT_VERSION, Act, Begin, Done, Header, Turn
 from killcord.engine.verdicts import Allow, Breach, Hold, Terms
 from killcord.text import fingerprint
 
@@ -73,6 +74,12 @@ class Simulation:
                 return breach
         self.now = end
         return None
+
+    def save(self, state):
+        """Writes what has happened as the journal of a state folder."""
+        (state / "journal").mkdir(parents=True, exist_ok=True)
+        lines = map(protocol.encode, [Header(version=FORMAT_VERSION), *self.engine.outbox])
+        (state / "journal" / "00000001.jsonl").write_bytes(b"\n".join(lines) + b"\n")
 
     def records(self, kind):
         return [record for record in self.engine.outbox if type(record) is kind]

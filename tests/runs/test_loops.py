@@ -263,3 +263,23 @@ def test_the_journal_and_a_checkpoint_both_rebuild_the_memory(calls):
     for record in sim.engine.outbox:
         rebuilt.apply(record)
     assert rebuilt.state == sim.engine.state == msgspec.json.decode(msgspec.json.encode(rebuilt.state), type=State)
+
+
+@pytest.mark.parametrize(("kind", "args"), [("BashOutput", "job"), ("Bash", {"command": "sleep 5; tail build.log"})])
+def test_a_coding_client_may_watch_a_background_job_but_not_for_ever(kind, args):
+    sim = Simulation()
+    assert [sim.call(kind, args, "building", source="hook") for _ in range(61)] == ["allow"] * 60 + ["deny"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "result", "verdict"),
+    [
+        ("get_usage", {"data": [], "total": 0, "next": None}, "deny"),
+        ("get_usage", '{"results": [], "ok": true}', "deny"),
+        ("get_job", {"errors": [], "progress": 7}, "allow"),
+        ("save", {"errors": [], "ok": True}, "allow"),
+    ],
+)
+def test_an_empty_list_in_a_wrapper_is_nothing_found(kind, result, verdict):
+    sim = Simulation()
+    assert [sim.call(kind, n, result) for n in range(10)][-1] == verdict

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from killcord.cli.options import Target, echo_json, json_option, targeted
+from killcord.config.load import DEFAULT_FILE
 from killcord.errors import KillcordError
 from killcord.text import plain
 
@@ -33,7 +34,8 @@ def drill(target: Target, as_json: bool, only: str | None, lines: tuple[str, ...
     from killcord.tuning.drills import drills_for
     from killcord.tuning.rehearsal import Rehearsal
 
-    config = target.config() if (target.name or target.state_dir) and not target.file else target.written_config()
+    has_file = target.file or (os.path.exists(DEFAULT_FILE) and not (target.name or target.state_dir))
+    config = target.written_config() if has_file else target.config()
     drills = [each for each in drills_for(config, lines) if (only or "").lower() in each.bound.lower()]
     if not drills:
         raise KillcordError(f"no bound has {only!r} in its name. Leave out --only to see them all.")

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Literal
 
-from killcord.engine.records import Done
+from killcord.engine.records import Done, Step
 
 Role = Literal["read", "send", "write", "unknown"]
 
@@ -17,6 +17,13 @@ _WORDS: dict[Role, str] = {
 }
 _NAMED_ID = r"""(?:(?<![A-Za-z])(?i:id|sid|uuid)|(?<=[a-z])I[dD])\\?["']?[:= ]+\\?["']?[\w.@<>+/=-]+"""
 _UUID = r"[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){4}[0-9a-fA-F]{8}"
+_WRAPPED_NOTHING = re.compile(r"""["{]+(?:\\?"\w+\\?": ?(?:\[]|0|null|true|false),? ?)+}"?""")
+# How coding clients watch a job in the background.
+_WATCHING_TOOLS = frozenset((
+    "BashOutput", "TaskOutput", "TaskList", "TaskGet", "write_stdin", "wait", "wait_agent", "sleep",
+    "read_background_output", "list_background_processes",
+))  # fmt: skip
+_WATCHING_ARGS = re.compile(r'\bsleep \d|/tasks/[^"]*\.output')
 _GIST_CHARS = 80  # Ids differ in length, and so does what the preview has room for.
 
 
@@ -26,8 +33,14 @@ def role(kind: str) -> Role:
     return next((name for name, known in _WORDS.items() if not words.isdisjoint(known.split())), "unknown")
 
 
+def is_watching(step: Step) -> bool:
+    return step.kind in _WATCHING_TOOLS or bool(_WATCHING_ARGS.search(step.preview))
+
+
 def found_nothing(done: Done) -> bool:
-    """For an empty result. An empty list always means that; a function that returns None has seldom looked."""
+    """An empty list always means that; a function that returns None has seldom looked for anything."""
+    if not done.empty:
+        return role(done.kind) == "read" and bool(_WRAPPED_NOTHING.fullmatch(done.preview))
     if "[]" in done.preview or role(done.kind) == "read":
         return True
     return role(done.kind) == "unknown" and done.preview.strip('"') not in ("null", "None")

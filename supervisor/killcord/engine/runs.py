@@ -24,7 +24,7 @@ from killcord.units import to_usd
 # `done` is optional, so steps that never get one are forgotten, oldest first.
 _OPEN_PER_RUN = 1000
 _OPEN_IN_ALL = 50_000
-_UNFINISHED_LISTED = 100
+_UNFINISHED_LISTED = 100  # For a run that was not cut off, these are most often steps whose agent sends no `done`.
 
 
 def note_step(state: State, step: Act | Turn, run: Run) -> None:
@@ -67,7 +67,7 @@ def note_step(state: State, step: Act | Turn, run: Run) -> None:
 
 
 def note_done(state: State, done: Done, run: Run | None) -> None:
-    state.open.pop(done.id, None)
+    step = state.open.pop(done.id, None)
     state.reserved.pop(done.id, None)
     usd = spent_by(done, "usd")
     if done.tokens:
@@ -81,7 +81,8 @@ def note_done(state: State, done: Done, run: Run | None) -> None:
             each.heard_at = state.awake(done.at)
             each.tokens += done.tokens
             each.usd += usd
-            each.last_done = done
+            if not done.unknown:
+                each.last_done, each.last_args = done, step.preview if step else ""
 
 
 def note_other(state: State, record: Record) -> None:
@@ -144,7 +145,12 @@ def report(state: State, run: Run, outcome: Outcome, breach: Breach | None, now:
     cause: Breach | Report | None = breach
     if not breach and run.stopped:
         outcome, cause = "stopped", run.stopped.report
-    done = run.last_done
+    elif not breach and outcome == "tripped" and state.trip:
+        cause = state.trip.report
+    done, awake = run.last_done, state.awake(now)
+    if run.implicit and outcome == "finished" and run.paused_at is None:
+        awake = run.heard_at  # It ended when it fell silent.
+    listed = unfinished[-(_OPEN_PER_RUN if cause else _UNFINISHED_LISTED) :]
     return Report(
         run=run.id,
         name=run.name,
@@ -154,15 +160,15 @@ def report(state: State, run: Run, outcome: Outcome, breach: Breach | None, now:
         reason=cause.reason if cause else None,
         reached=cause.reached if cause else None,
         limit=cause.limit if cause else None,
-        seconds=round(run.elapsed(state.awake(now)), 3),
+        seconds=round(max(0.0, run.elapsed(awake)), 3),
         turns=run.turns,
         actions=run.actions,
         tokens=run.tokens,
         usd=to_usd(run.usd),
         kinds=dict(run.kinds),
-        last_completed=StepSummary(done.id, done.kind or "turn", done.at, "", done.preview, done.error)
+        last_completed=StepSummary(done.id, done.kind or "turn", done.at, run.last_args, done.preview, done.error)
         if done
         else None,
-        unfinished=[StepSummary(s.n, s.kind or "turn", s.at, s.preview) for s in unfinished[-_UNFINISHED_LISTED:]],
+        unfinished=[StepSummary(s.n, s.kind or "turn", s.at, s.preview) for s in listed],
         unfinished_count=len(unfinished),
     )

@@ -164,8 +164,8 @@ def _counted_ceilings(config: Config) -> Iterator[Drill]:
 def _timed_ceilings(config: Config) -> Iterator[Drill]:
     run, short = config.run, _duration(_SHORT_TIME_S)
     timed: list[tuple[float | None, str, str, dict[str, Any]]] = [
-        (run.time, "a run", "*", {"time": short}),
-        (run.call_time, "a call", "*", {"call_time": short}),
+        (run.time, "a run", "drill_tool", {"time": "1s"}),
+        (run.call_time, "a call", "drill_tool", {"call_time": short}),
     ]
     for glob, seconds in run.call_time_by_kind.items():
         timed.append((seconds, f"a call of kind {glob}", glob, {"call_time_by_kind": {glob: short}}))
@@ -174,7 +174,8 @@ def _timed_ceilings(config: Config) -> Iterator[Drill]:
             rule = "run:time" if "time" in ceiling else "run:call_time"
             plan, bound = Plan("hang", kind_matching((glob,), "")), f"ceiling of {span(real)} {scope}"
             drill = _in_a_run(config, bound, "hangs in a tool", rule, plan, ceiling | {"grace": short})
-            drill.changed = [f"the ceiling{' and the grace were' if plan.declared else ' was'} set to {short}"]
+            drill.changed = [f"the ceiling was set to {ceiling.get('time', short)}"]
+            drill.changed += [f"the grace was set to {short}"] * plan.declared
             yield drill
 
 

@@ -4,6 +4,7 @@ import codecs
 import os
 import shutil
 import tempfile
+import tomllib
 from collections.abc import Mapping
 
 import tomlkit
@@ -20,8 +21,8 @@ def set_ceilings(path: str, settings: Mapping[str, object]) -> None:
     for key, value in settings.items():
         document["run"][key] = value
     after = tomlkit.dumps(document).replace("\n", "\r\n" if "\r\n" in text else "\n").encode()
-    expected = load.parse(before, path)
-    if load.parse(after, path) != expected | {"run": expected.get("run", {}) | dict(settings)}:
+    expected = tomllib.loads(text)
+    if tomllib.loads(after.decode()) != expected | {"run": expected.get("run", {}) | dict(settings)}:
         raise ConfigError(f"{path} is laid out in a way that cannot be edited safely. Set these by hand: {settings}")
     real = os.path.realpath(path)
     with tempfile.TemporaryDirectory(dir=os.path.dirname(real)) as folder:

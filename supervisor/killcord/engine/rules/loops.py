@@ -70,7 +70,7 @@ def _identity(step: Step) -> int:
 class Loops(Rule):
     def __init__(self, config: Config, state: State) -> None:
         super().__init__(config, state)
-        self.is_polling = lru_cache(maxsize=1024)(partial(matches, config.loops.polling))
+        self.is_listed = lru_cache(maxsize=1024)(partial(matches, config.loops.polling))
         self.keeps_every_call = config.loops.strict == "any_repeat"
 
     def in_force(self) -> bool:
@@ -80,7 +80,7 @@ class Loops(Rule):
         if not step.args or step.key or step.approval:
             return ()
         memory = run.loops
-        if self.keeps_every_call and _identity(step) in memory.ever and not self.is_polling(step.kind):
+        if self.keeps_every_call and _identity(step) in memory.ever and not self._is_polling(step):
             return self._breach(run, "repeat", f"{step.kind} was called again with the same arguments", 2, 1)
         call = memory.calls.get(_checksum(step))
         if not (call or memory.dry_kinds):
@@ -117,7 +117,7 @@ class Loops(Rule):
             return ()
         # A process that has come through dry spells before, as a bot's searches do, is given room for longer ones.
         room = memory.longest_dry * DRY_RESULTS if run.process else 0
-        if self.is_polling(step.kind) or (memory.dry >= KNOWN_ERRORS and self._is_crowded(run)):
+        if self._is_polling(step) or (memory.dry >= KNOWN_ERRORS and self._is_crowded(run)):
             room += POLLS
         if memory.known_errors >= KNOWN_ERRORS + room:
             reason = f"{step.kind} failed {memory.known_errors} times in a row with errors that it had met before"
@@ -145,6 +145,9 @@ class Loops(Rule):
         if run.turns and run.turns == run.loops.refused_in_turn:  # The model has yet to read the advice.
             return REFUSALS_IN_ONE_TURN
         return REFUSALS_UNDECLARED if run.process or run.implicit else REFUSALS
+
+    def _is_polling(self, step: Step) -> bool:
+        return self.is_listed(step.kind) or (bool(step.source) and answers.is_watching(step))
 
     def _is_crowded(self, run: Run) -> bool:
         """Whether a process has other work in flight, so that the caller may be another of its conversations."""
@@ -174,7 +177,7 @@ class Loops(Rule):
             return
         if self.keeps_every_call and len(memory.ever) < _EVER_KEPT:
             memory.ever.add(_identity(step))
-        if self.config.loops.polling and self.is_polling(step.kind):
+        if (step.source or self.config.loops.polling) and self._is_polling(step):
             memory.polled = step.n
         calls, checksum = memory.calls, _checksum(step)
         if call := calls.get(checksum):
@@ -204,7 +207,7 @@ class Loops(Rule):
         result = crc32(done.result.encode(), done.error)
         call = memory.calls.get(_checksum(step))
         is_new = not call or self._note_answer(done, memory, call, result)
-        if done.error or (done.empty and answers.found_nothing(done)):
+        if done.error or ((done.empty or "[]" in done.preview) and answers.found_nothing(done)):
             self._note_dry(done, memory, result)
         elif is_new and (memory.dry_kinds or memory.waits or memory.refusals):
             self._note_progress(memory)

@@ -1,7 +1,7 @@
 """Ceilings on a run's time and on each call's. They fire with no word from the agent."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from killcord.config.schema import Config, matches
@@ -15,6 +15,12 @@ from killcord.units import span
 IMPLICIT_IDLE_S = 3600.0
 _GRACE_RANGE_S = (10.0, 300.0)
 _RECHECK_S = 0.25  # A paused clock can start again at any moment.
+
+
+def _is_idle(run: Run) -> bool:
+    """Nobody ends an implicit run, so one with no call in flight may simply be over."""
+    newest = max(next(reversed(run.open), 0), next(reversed(run.awaited), 0))
+    return run.implicit and newest <= (run.last_done.n if run.last_done else 0)
 
 
 class Timers(Rule):
@@ -55,42 +61,55 @@ class Timers(Rule):
         elapsed, ceilings = run.elapsed(awake), self.config.run
         bounded = bounded_run(self.config, self.state, run)
         deadlines = [(deadline, step) for step, deadline in run.awaited.items() if deadline is not None]
-        if ceilings.time and bounded is run:
+        if ceilings.time and bounded is run and not _is_idle(run):
             deadlines.append((ceilings.time, 0))
         if upcoming := [deadline for deadline, _ in deadlines if deadline > elapsed]:
             self._arm(run.id, awake + max(min(upcoming) - elapsed, 0.001 if run.paused_at is None else _RECHECK_S))
         deadline, step = min(deadlines, default=(elapsed + 1, 0))
         if deadline > elapsed:
             return None
-        if step:
-            kind = self.state.open[step].kind
-            rule, what, limit = "run:call_time", f"a call of {kind or 'the model'}", self.call_time(kind) or 0.0
-        else:
-            rule, what, limit = "run:time", "the run", deadline
-        reached = limit + elapsed - deadline
+        if not step:
+            return self._breach("run:time", "the run", elapsed, deadline, run)
+        kind = self.state.open[step].kind
+        what, limit = f"a call of {kind or 'the model'}", self.call_time(kind) or 0.0
+        return self._breach("run:call_time", what, limit + elapsed - deadline, limit, bounded or run)
+
+    def judge_step(self, step: Step, run: Run, now: float) -> Sequence[Breach]:
+        """An implicit run that was idle when its time ran out is stopped when it next stirs."""
+        if run.implicit and (limit := self.config.run.time) and self.config.run.unit == "declared":
+            elapsed = run.elapsed(self.state.awake(now))
+            return [self._breach("run:time", "the run", elapsed, limit, run)] if elapsed >= limit else ()
+        return ()
+
+    def _breach(self, rule: str, what: str, reached: float, limit: float, run: Run) -> Breach:
         return Breach(
             rule,
             f"{what} went on for {span(reached)}; the ceiling is {span(limit)}",
-            effect_on(bounded or run, ceilings.on_breach),
+            effect_on(run, self.config.run.on_breach),
             STOP_ADVICE,
             reached=Decimal(f"{reached:.3f}"),
             limit=Decimal(f"{limit:.3f}"),
-            run=(bounded or run).id,
+            run=run.id,
         )
 
     def _judge_hang(self, run: Run, stop: Stopped, awake: float) -> Breach | None:
         """A stop cannot reach a run that is stuck in a call, so only killing the agent ends it."""
-        if run.process or stop.rule not in ("run:time", "run:call_time") or not stop.report:
+        ceilings, elapsed = self.config.run, run.elapsed(awake)
+        if run.process or ceilings.on_breach == "warn":
             return None
-        overdue = [step for step, end in run.awaited.items() if end is not None and end <= run.elapsed(awake)]
-        silent = run.heard_at <= run.stopped_at and not (run.implicit and not run.open and not run.awaited)
-        if not (overdue or silent):
+        # Each is the awake time at which something was due to end, and the ceiling that said so.
+        calls = ((end, self.state.open[step].kind) for step, end in run.awaited.items() if end is not None)
+        late = [(max(run.stopped_at, awake + end - elapsed), self.call_time(kind) or 0.0) for end, kind in calls]
+        if stop.rule == "run:time" and run.heard_at <= run.stopped_at and not _is_idle(run):
+            late.append((run.stopped_at, ceilings.time or 0.0))
+        if not late:
             return None
         shortest, longest = _GRACE_RANGE_S
-        grace = self.config.run.grace or min(max(float(stop.report.limit or 0), shortest), longest)
-        if awake < run.stopped_at + grace:
-            self._arm(run.id, run.stopped_at + grace)
+        due = min(since + (ceilings.grace or min(max(limit, shortest), longest)) for since, limit in late)
+        if awake < due:
+            self._arm(run.id, max(due, awake + 0.001))
             return None
+        grace = awake - run.stopped_at
         return Breach("run:hung", f"a run was still hung {span(grace)} after its stop ({stop.reason})", run=run.id)
 
     def note_step(self, step: Step, run: Run) -> None:
