@@ -141,6 +141,7 @@ def test_check_without_a_config_says_how_to_get_one(rig, config):
         ('command = ["./killcord.toml"]', "chmod +x"),
         ('command = "python bot.py"', "bot.py does not exist"),
         ("proxy = false\n[run]\nusd = 5", "nothing feeds the bounds on usd"),
+        ("", "sets no bound"),
         ("observe_only = true", "only warn"),
         ("[[lockout]]\nmatch = 'x'\nfile = 'bot.log'", "bot.log is not there"),
         ("[[lockout]]\nmatch = 'locked (code 326)'", "only group"),
@@ -149,8 +150,7 @@ def test_check_without_a_config_says_how_to_get_one(rig, config):
 )
 def test_check_warns(rig, text, warning):
     rig.config(text)
-    (found,) = rig.json("check")["warnings"]
-    assert warning in found
+    assert warning in " ".join(rig.json("check")["warnings"])
 
 
 def test_check_knows_what_is_in_force_and_what_fed_it(rig):
@@ -172,7 +172,8 @@ def test_check_knows_what_is_in_force_and_what_fed_it(rig):
 COMPLETE = {
     "bash": """eval "$(killcord completion bash)"; COMP_WORDS=(killcord init soc); COMP_CWORD=2
         _killcord_completion killcord; echo "${COMPREPLY[@]}" """,
-    "zsh": """autoload -U compinit; compinit -uD; eval "$(killcord completion zsh)"; words=(killcord init soc); CURRENT=3
+    "zsh": """autoload -U compinit; compinit -uD; eval "$(killcord completion zsh)"
+        words=(killcord init soc); CURRENT=3
         compadd() { print -l -- "${(P@)@[-1]}"; }; $_comps[killcord]""",
     "fish": "killcord completion fish | source; complete --do-complete 'killcord init soc'",
 }

@@ -107,6 +107,7 @@ def _syntax_hint(text: str, error: str) -> str:
         r"[^\S \t\r]|[\u200b\ufeff]": "It holds an invisible or non-breaking space. Type the line again.",
         r'".*\\': "Put text with backslashes in single quotes.",
         r"^\s*\[\w+\]": "A table that repeats takes double brackets, such as [[limit]]; others may appear once.",
+        r"^\s*```": "Remove the ``` lines, which were copied with the example.",
         r"^\s*(;|//)": "Start a comment with #.",
         r"^\s*[\w-]+:": 'This is TOML, not YAML. Write it as key = "value".',
         r"=\s*[\d.]+[, ]\d": "Write numbers without commas or spaces, such as 10_000 or 2.50.",

@@ -4,10 +4,12 @@ import os
 import re
 import shutil
 
+from killcord.config.describe import bounds
 from killcord.config.schema import Config
 from killcord.patterns import matcher
 
 _SCRIPT = re.compile(r"[^-\s]\S*\.(py|sh|js|mjs|ts|rb)")
+_PLAIN_GROUP = re.compile(r"(?<!\\)\([\w ]+\)(?![*+?{])")
 
 
 def missing_commands(config: Config) -> list[str]:
@@ -31,6 +33,8 @@ def idle_bounds(config: Config) -> list[str]:
     found = []
     if config.observe_only:
         found.append("observe_only is on, so your limits, quiet hours, ceilings and loop rules only warn.")
+    if config.file and bounds(config) == bounds(Config()):
+        found.append("the file sets no bound, so only the built-in ones apply. `killcord init` writes examples.")
     counts = {limit.count for limit in config.limits}
     metered = [count for count in ("turns", "tokens", "usd") if count in counts or getattr(config.run, count)]
     if metered and config.proxy is False:
@@ -41,9 +45,7 @@ def idle_bounds(config: Config) -> list[str]:
     for lockout in config.lockout:
         if lockout.file and not os.path.isfile(lockout.file):
             found.append(f"the lockout's file {lockout.file} is not there. It is watched once it is; check the path.")
-        if re.search(r"(?<!\\)\([\w ]+\)(?![*+?{])", lockout.match) and not matcher(lockout.match)(
-            lockout.match.encode()
-        ):
+        if _PLAIN_GROUP.search(lockout.match) and not matcher(lockout.match)(lockout.match.encode()):
             found.append(f"in /{lockout.match}/, ( and ) only group. If the agent prints them, write \\( and \\).")
     return found
 

@@ -174,9 +174,16 @@ def words(value: object) -> tuple[str, ...]:
     return tuple(str(item).strip() for item in items)
 
 
+def _reject_invisible(written: str) -> None:
+    """Text pasted from a web page may look right and never match."""
+    if found := re.search(r"[^\S\x00-\x7f]|[\u00ad\u200b\u200e\u200f\u2060\ufeff]", written):
+        raise ValueError(f"holds an invisible or non-breaking character (U+{ord(found[0]):04X}). Type it again.")
+
+
 def kinds(value: object) -> tuple[str, ...]:
     found = words(value)
     for kind in found:
+        _reject_invisible(kind)
         if len(parts := re.split(r"[,|]", kind)) > 1:
             listed = [part.strip() for part in parts]
             raise ValueError(f"would match only a kind with that exact name. Write a list: {listed}.")
@@ -217,6 +224,7 @@ def pattern(value: object) -> str:
     if isinstance(value, list):
         raise ValueError('is a list. Write one regular expression, with | between the choices: "this|that".')
     written = text(value)
+    _reject_invisible(written)
     if "\b" in written:
         raise ValueError(r"holds a backspace. Use single quotes, in which \b means a word boundary.")
     if "\n" in written:
