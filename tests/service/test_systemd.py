@@ -67,6 +67,7 @@ def test_a_trip_keeps_the_agent_down_until_the_sentinel_is_deleted(rig, systemd)
     succeed(systemd.systemctl("restart", UNIT))
     assert "It is locked" in succeed(systemd.killcord("install", *rig.agent(AGENT)))
     assert (systemd.show("ActiveState"), len(rig.records("begin")), len(starts(rig))) == ("active", 1, 1)
+    assert systemd.show("StatusText").startswith("locked")
 
     (rig.state / "ACCOUNT_LOCKED.json").unlink()
     assert systemd.is_alive(start_number(rig, 2)[0])
@@ -130,6 +131,14 @@ def test_editing_the_name_and_state_folder_does_not_shed_the_lock(rig, systemd):
     assert len(rig.records("begin")) == 1
 
 
+def test_installing_again_says_when_an_edit_is_not_yet_accepted(rig, systemd):
+    succeed(systemd.killcord("install", *rig.agent(AGENT)))
+    start_number(rig, 1)
+    rig.config('isolation = "none"')
+    assert "killcord reload" in succeed(systemd.killcord("install", *rig.agent(AGENT)))
+    assert "- lockout" in succeed(systemd.killcord("reload"))
+
+
 def test_awkward_paths_arguments_and_variables_arrive_unchanged(rig, systemd):
     folder = rig.root / 'it\'s 100% "odd" $HOME ${X} é;#\\'
     folder.mkdir()
@@ -156,14 +165,14 @@ def test_awkward_paths_arguments_and_variables_arrive_unchanged(rig, systemd):
 
 def test_a_scheduled_job_repeats_until_it_is_locked(rig, systemd):
     job = rig.agent("print(os.getpid(), file=open('starts', 'a'))")
-    succeed(systemd.killcord("install", "--every", "1s", "--limit", "2runs/1h", *job))
+    succeed(systemd.killcord("install", "--every", "1s", "--limit", "1runs/1h", *job))
     assert wait_for(rig.sentinel)["rule"].startswith("limit")
     tripped = systemd.show("InvocationID")
     wait_for(lambda: systemd.show("InvocationID") != tripped, "the next start")
     wait_for(lambda: systemd.show("ExecMainStatus") == "124", "it to be refused")
-    assert len(starts(rig)) == 2
+    assert len(starts(rig)) == 1
     succeed(systemd.killcord("resume", "--reset"))
-    start_number(rig, 3)
+    start_number(rig, 2)
 
     succeed(systemd.killcord("install", *rig.agent(AGENT)))
     assert systemd.show("LoadState", "killcord-bot.timer") == "not-found"

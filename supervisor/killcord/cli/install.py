@@ -11,7 +11,7 @@ from killcord.cli.options import Target, echo_json, json_option, targeted
 from killcord.cli.run import _as_settings, run
 from killcord.config import values
 from killcord.errors import ConfigError, KillcordError
-from killcord.store import registry, sentinel
+from killcord.store import enforced, registry, sentinel
 from killcord.store.folder import StateFolder
 from killcord.text import plain
 from killcord.units import span
@@ -73,6 +73,7 @@ def install(
         raise KillcordError(missing[0] + ' Under sudo, keep yours with: sudo env PATH="$PATH" killcord …' * system)
     if not manager.installed() and (info := folder.supervisor()):
         raise KillcordError(f"{config.name} is already running (pid {info.pid}). Stop it, then install it.")
+    is_disputed = enforced.choose(folder, config).is_disputed
     files = manager.install(plan)
     is_locked = bool(sentinel.find(folder.path))
     if as_json:
@@ -81,6 +82,8 @@ def install(
     if is_locked:
         state = f"It is locked, so the agent stays down until you run: {folder.command('resume')}"
     lines = [*(f"Wrote {path}" for path in files), state, f"Its state: {folder.command('status')}"]
+    if is_disputed:
+        lines.append(f"The config changed while the agent ran. To accept the change, run: {folder.command('reload')}")
     return click.echo("\n".join(map(plain, lines + manager.advice(plan))))
 
 
