@@ -22,6 +22,11 @@ class ToolCall(Struct, eq=False):
     id: str
     name: str
     args: Any
+    fragments: list[str] = []  # Of its arguments, while they stream in.
+
+    def add(self, fragment: object) -> None:
+        if fragment:
+            self.fragments.append(fragment if isinstance(fragment, str) else msgspec.json.encode(fragment).decode())
 
 
 class ToolResult(Struct):
@@ -70,7 +75,7 @@ class Api:
 
     @property
     def calls(self) -> list[ToolCall]:
-        return [ToolCall(call.id, call.name, parsed(call.args)) for call in self._calls.values()]
+        return [ToolCall(it.id, it.name, parsed("".join(it.fragments) or it.args)) for it in self._calls.values()]
 
     def note(self, body: Json) -> None:
         """Usage is cumulative, and a later report may leave out or null what an earlier one gave."""
@@ -115,7 +120,7 @@ class Anthropic(Api):
                 delta = event["delta"]
                 self.output_chars += len(delta.get("text") or delta.get("thinking") or delta.get("partial_json") or "")
                 if call := self._calls.get(event["index"]):
-                    call.args = (call.args if isinstance(call.args, str) else "") + delta["partial_json"]
+                    call.add(delta["partial_json"])
             case "content_block_start":
                 for call in self.calls_in({"content": [event["content_block"]]}):
                     self._calls[event["index"]] = call
@@ -171,7 +176,7 @@ class Chat(Api):
                 self._calls[slot, call.id] = self._calls.pop(slot)
             call = self._calls[slot] = ToolCall(piece.get("id") or "", "", "")
         call.name = call.name or function.get("name") or ""
-        call.args += function.get("arguments") or ""
+        call.add(function.get("arguments"))
         self.output_chars += len(function.get("arguments") or "")
 
     @staticmethod

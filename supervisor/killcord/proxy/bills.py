@@ -16,7 +16,7 @@ _RESERVED_IN_STEPS_OF = 256
 _BYTES_A_TOKEN = 3  # Prose and code take about 4.
 _HIDDEN_TOKENS = 1000  # Thinking is billed but may not be shown: this many, and more for each second.
 _HIDDEN_TOKENS_A_SECOND = 100
-_ATTACHMENT = re.compile(rb"[A-Za-z0-9+/]{20000,}")  # Base64 is billed by the picture, not by its length.
+_ATTACHMENT = re.compile(rb'[",][A-Za-z0-9+/]{20000,}')  # Base64 is billed by the picture, not by its length.
 _ATTACHMENT_TOKENS = 5000
 _MAX_MODELS = 1000
 

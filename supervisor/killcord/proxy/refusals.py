@@ -36,6 +36,7 @@ class Refused(Exception):
 
 def is_suspension(status: int, error: Any) -> bool:
     """A bad key, an empty balance and a rate limit are not: none of them means that the provider has acted."""
+    error = {"message": error} if isinstance(error, str) else error
     if status == 429 or not isinstance(error, dict):
         return False
     details = error.get("details")
