@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from killcord.cli.options import Target, echo_json, json_option, targeted
-from killcord.cli.run import _as_settings, run
+from killcord.cli.run import as_settings, run
 from killcord.config import values
 from killcord.errors import ConfigError, KillcordError
 from killcord.store import enforced, registry, sentinel
@@ -58,7 +58,7 @@ def install(
 
     if run_as and not system:
         raise KillcordError("--run-as needs --system. A user service always runs as you.")
-    settings = _as_settings(options)
+    settings = as_settings(options)
     user = adopt_account(run_as, target.written_config(settings)) if system else ""
     config = target.written_config(settings)
     if not config.lanes[0].command:
