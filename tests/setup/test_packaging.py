@@ -7,6 +7,7 @@ import sys
 import tarfile
 
 import pytest
+from uv import find_uv_bin
 
 from rig import ROOT, need
 
@@ -25,7 +26,7 @@ def test_an_install_works_outside_the_checkout_beside_supervisord(rig, source):
         return done
 
     def uv(*args, **options):
-        return call(sys.executable, "-m", "uv", *args, env=rig.env | index | {"VIRTUAL_ENV": str(venv)}, **options)
+        return call(find_uv_bin(), *args, env=rig.env | index | {"UV_PYTHON": str(venv)}, **options)
 
     uv("venv", "--python", sys.executable, venv)
     need(uv("pip", "install", "supervisor==4.3.0", check=False).returncode == 0, "the package index is out of reach")
