@@ -27,8 +27,12 @@ DERIVED = object()
 
 
 def matches(globs: tuple[str, ...], kind: str) -> bool:
-    """Case is ignored, so that `bash` in a config cannot miss a tool called `Bash`."""
-    return any(fnmatchcase(kind.lower(), glob.lower()) or kind == glob for glob in globs)
+    """Case is ignored, so that `bash` in a config cannot miss a tool called `Bash`.
+
+    So is the prefix that clients give an MCP tool: `send` matches `mcp__mail__send`.
+    """
+    names = {kind.lower(), re.sub(r"^mcp__.+?__|^mcp_[^_]+_", "", kind.lower())}
+    return any(kind == glob or any(fnmatchcase(name, glob.lower()) for name in names) for glob in globs)
 
 
 class Table(Struct, frozen=True, omit_defaults=True):

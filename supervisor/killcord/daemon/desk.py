@@ -52,6 +52,13 @@ def needs_approval(config: Config, request: protocol.Act) -> bool:
     return False
 
 
+def _is_empty(result: object) -> bool:
+    """The shim's `explain_empty` puts an empty result into words, and it is no less empty for that."""
+    if isinstance(result, str):
+        return result.strip() in _EMPTY or result.startswith("No results.")
+    return result in _EMPTY
+
+
 class Desk:
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor, self.ledger, self.loop = supervisor, supervisor.ledger, supervisor.loop
@@ -135,7 +142,7 @@ class Desk:
     def done(self, connection: Connection, request: protocol.Done) -> None:
         engine = self.ledger.engine
         lane = self.lane_of(connection, None)
-        named = engine.sightings.by_call(request.call, lane, engine.state.open) if request.call else None
+        named = engine.sightings.open_step(request.call, lane, engine.state) if request.call else None
         step_id = named.n if named else request.id or 0
         if request.call and not step_id:
             raise RequestError(f"no open step has the call id {request.call!r}.")
@@ -145,7 +152,7 @@ class Desk:
         done.model, done.estimated = request.model or "", request.estimated
         if (result := request.result) is not msgspec.UNSET:
             done.result, done.preview = fingerprint(result)
-            done.empty = (result.strip() if isinstance(result, str) else result) in _EMPTY
+            done.empty = _is_empty(result)
         step = engine.state.open.get(step_id)
         if step and step.key:
             self.once.record(connection, step.key, request, lambda: self._settle(connection, done))

@@ -119,6 +119,7 @@ class Supervisor:
             found = sentinel.read(sentinel.find(self.folder.path) or "")
             reason = f"{found['reason']} (since {found.get('detected_at', 'earlier')})"
             self.console.tell_lock(str(found["rule"]), reason, None)
+            systemd.notify(f"STATUS=locked: {plain(reason)}")
         elif breach := ledger.foreign_lock() or self._orphaned:
             self.breaker.halt(breach)
         self._note_running()
@@ -265,13 +266,14 @@ class Supervisor:
         """A stop that a person or the service manager asked for. It never locks."""
         if not self.is_stopping:
             self.is_stopping = True
-            systemd.notify("STOPPING=1")
+            grace_s = self.ledger.engine.config.stop_grace  # A reload may have raised it past the unit's timeout.
+            systemd.notify(f"STOPPING=1\nEXTEND_TIMEOUT_USEC={int((grace_s + 30) * 1e6)}")
             if not self.has_children():
                 self._status = 128 + number
             for lane in self.lanes:
                 if lane.child:
                     lane.child.order(guardian.STOPPING)
-                    lane.kill_after(self.ledger.engine.config.stop_grace)
+                    lane.kill_after(grace_s)
             self._note_running()
             self.advance()
 

@@ -18,6 +18,7 @@ from killcord.engine.rules.limits import Limits
 from killcord.engine.rules.loops import Loops
 from killcord.engine.rules.quiet_hours import Quiet
 from killcord.engine.rules.rhythm import Rhythm
+from killcord.engine.rules.silence import Silence
 from killcord.engine.rules.timers import Timers
 from killcord.engine.sightings import Sightings
 from killcord.engine.state import State
@@ -43,7 +44,7 @@ class Engine:
             del state.windows[key]  # It would go stale. If its limit returns, the journal refills it.
         self.timers = Timers(config, state)
         self.consent = Consent(config, state, self.emit)
-        others = (rule(config, state) for rule in (Quiet, Ceilings, Loops, Rhythm))
+        others = (rule(config, state) for rule in (Quiet, Ceilings, Loops, Rhythm, Silence))
         rules = [rule for rule in (self.limits, self.timers, self.consent, *others) if rule.in_force()]
 
         def overriding(name: str) -> list[Any]:
@@ -102,9 +103,9 @@ class Engine:
             raise RequestError(f"more than {MAX_KINDS:,} different kinds. Put what varies in `args`, not in `kind`.")
         if len(state.open) >= MAX_OPEN_STEPS:
             raise RequestError(f"more than {MAX_OPEN_STEPS:,} steps are open. Send `done` for those that finished.")
-        earlier = self.sightings.earlier(step) if step.source else None
-        if earlier and (earlier.approval or not terms.needs_approval):
-            return Allow(0, f"counted as step {earlier.n}")
+        first = self.sightings.first_report(step, self.config, state) if type(step) is Act else None
+        if first and (first.approval or not terms.needs_approval):
+            return Allow(0 if step.source else first.n, f"counted as step {first.n}" if first.n else "refused already")
         if run.stopped:
             return self._refuse(step, Breach(run.stopped.rule, run.stopped.reason, "stop", STOP_ADVICE), terms, now)
         if step.key or terms.needs_approval:
@@ -125,8 +126,6 @@ class Engine:
         if terms.rehearsal:
             return REHEARSED
         self.emit(step, now)
-        if type(step) is Act:
-            self.sightings.note(step)
         return Allow(step.n, advice)
 
     def begin(self, begin: Begin, terms: Terms, now: float) -> Verdict:

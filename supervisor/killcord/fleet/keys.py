@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from killcord.engine.records import Adopted, Resolved
+from killcord.engine.records import Adopted
 from killcord.engine.verdicts import Breach, Unknown
 from killcord.fleet import entries, store
 from killcord.fleet.group import NOT_YET, SILENT_AFTER_S
@@ -98,9 +98,8 @@ class SharedKeys:
         result = msgspec.json.decode(data, type=KeyedResult) if data else KeyedResult(None)
 
         def settle() -> None:
-            if intent := self.ledger.engine.state.intents.get(key):
-                self.ledger.engine.emit(Resolved(key=key, kind=intent.kind, happened=True), self.ledger.now())
-                self.supervisor.commit()
+            self.supervisor.desk.once.look_up(key)  # Closes any intent that was adopted.
+            self.supervisor.commit()
 
         self.supervisor.worker.submit(lambda: self.ledger.vault.keep_result(key, result))
         self.supervisor.worker.then(settle)

@@ -183,7 +183,9 @@ class Replica:
         if not log or (last and log[0][0].decode() != last):
             return self.reconnect("its log was emptied or trimmed")
         try:
-            new = [(entry_id.decode(), entries.decode(fields[1])) for entry_id, fields in log[bool(last) :]]
+            new: list[tuple[str, Entry]] = [
+                (entry_id.decode(), entries.decode(fields[1])) for entry_id, fields in log[bool(last) :]
+            ]
         except msgspec.DecodeError:
             return self.reconnect("its log holds an entry that this version cannot read")
         asked, self._asked, self._is_folding = self._asked, [], True

@@ -9,7 +9,7 @@ import hiredis
 
 from killcord.daemon.loop import Loop
 
-Command = tuple[str | bytes | int, ...]
+Command = tuple[Any, ...]
 
 _LATER = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _CHUNK_BYTES = 1 << 16

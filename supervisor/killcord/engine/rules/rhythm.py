@@ -17,7 +17,7 @@ _FIX = "Pass pace=True with each action, and set [[quiet_hours]]."
 
 
 class Rhythm(Rule):
-    """Declared runs are left out: a service is meant to be busy all day."""
+    """Declared runs are left out: a service is meant to be busy all day. So are gateways, which cannot pace."""
 
     def in_force(self) -> bool:
         return self.config.rhythm_warning
@@ -38,7 +38,7 @@ class Rhythm(Rule):
         rhythm = self.state.rhythm
         steady = step.at - self.state.stepped
         gap = steady - rhythm.last
-        if gap < _SHORTEST_GAP_S or type(step) is not Act or not run.process:
+        if gap < _SHORTEST_GAP_S or type(step) is not Act or step.source or not run.process:
             return
         if rhythm.gaps == _GAPS_JUDGED or step.paced or not rhythm.last:
             rhythm.gaps, rhythm.gap_sum, rhythm.gap_squares = 0, 0.0, 0.0
