@@ -54,7 +54,7 @@ def test_refusals_in_one_turn_do_not_stop_a_model_that_has_yet_to_read_them():
     assert [sim.call("read", "a", run=run) for _ in range(6)] == ["allow"] * 2 + ["deny"] * 4
 
 
-@pytest.mark.parametrize("length", [2, 3, 5, 12])
+@pytest.mark.parametrize("length", [2, 3, 5, 10])
 def test_a_cycle_is_refused_in_its_third_round(either, length):
     sim, run = either
     verdicts = [sim.call(f"tool{n % length}", "x", n % length, run=run) for n in range(3 * length)]

@@ -16,17 +16,17 @@ class Call(Struct, array_like=True, gc=False):
 
 class LoopMemory(Struct, omit_defaults=True):
     calls: dict[int, Call] = {}  # The latest few, by checksum.
-    ever: set[int] = set()  # Every call, under `any_repeat`.
-    answering: set[str] = set()  # Kinds for which the agent reports results.
+    ever: set[int] | None = None  # Every call, under `any_repeat`.
+    answering: tuple[str, ...] = ()  # Kinds for which the agent reports results.
     news: int = 0  # The record of the last new call, changed result or wait.
     polled: int = 0  # The record of the last call of a kind listed in `polling`.
     busy_at: float = 0.0  # The awake time since which the run has been idle.
     longest_dry: int = 0  # The longest dry spell that ended in progress.
     # The rest is since the last progress.
     dry: int = 0  # Empty or failed results.
-    dry_kinds: set[str] = set()
+    dry_kinds: tuple[str, ...] = ()
     dry_counted: int = 0  # The record of the last of them.
-    errors: list[int] = []  # The latest few error texts.
+    errors: tuple[int, ...] = ()  # The latest few error texts.
     known_errors: int = 0  # Failures in a row with one of those texts.
     last_failed: bool = False
     waits: int = 0

@@ -16,10 +16,9 @@ from killcord.engine.records import (
     Stopped,
     Turn,
 )
-from killcord.engine.rules.spend import spent_by
 from killcord.engine.state import Run, State
 from killcord.engine.verdicts import Breach
-from killcord.units import to_usd
+from killcord.units import to_picos, to_usd
 
 # `done` is optional, so steps that never get one are forgotten, oldest first.
 _OPEN_PER_RUN = 1000
@@ -68,21 +67,25 @@ def note_step(state: State, step: Act | Turn, run: Run) -> None:
 
 def note_done(state: State, done: Done, run: Run | None) -> None:
     step = state.open.pop(done.id, None)
-    state.reserved.pop(done.id, None)
-    usd = spent_by(done, "usd")
+    if state.reserved:
+        state.reserved.pop(done.id, None)
+    usd = 0
     if done.tokens:
         state.fed["tokens"] = state.fed.get("tokens", 0) + 1
     if done.usd is not None:
         state.fed["usd"] = state.fed.get("usd", 0) + 1
-    if run:
-        run.open.pop(done.id, None)
-        run.awaited.pop(done.id, None)
-        for each in state.with_process(run):
-            each.heard_at = state.awake(done.at)
+        usd = to_picos(done.usd)
+    if not run:
+        return
+    (run.open if done.id in run.open else run.awaited).pop(done.id, None)
+    awake = done.at - state.stepped - state.slept
+    for each in (run,) if run.process else (run, state.runs[state.processes[run.lane]]):
+        each.heard_at = awake
+        if usd or done.tokens:
             each.tokens += done.tokens
             each.usd += usd
-            if not done.unknown:
-                each.last_done, each.last_args = done, step.preview if step else ""
+        if not done.unknown:
+            each.last_done, each.last_args = done, step.preview if step else ""
 
 
 def note_other(state: State, record: Record) -> None:

@@ -7,6 +7,7 @@ after a trip the rest of that start of the agent: a person is taken to have resu
 from decimal import Decimal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from killcord.config.schema import Config
 from killcord.engine import records
@@ -72,7 +73,7 @@ class _SeenOnce(Sightings):
 class Replayer:
     def __init__(self, config: Config) -> None:
         self.result = Result()
-        self.engine = _SameNumbers(config)
+        self.engine = _SameNumbers(replace(config, rhythm_warning=False))
         self.engine.sightings, self.state = _SeenOnce(), self.engine.state
         self._is_timed = bool(config.run.time or config.run.call_time or config.run.call_time_by_kind)
         self._firings: dict[tuple[str, str], Firing] = {}
@@ -88,8 +89,9 @@ class Replayer:
         result.records += len(batch)
         result.first_at, result.last_at = result.first_at or batch[0].at, batch[-1].at
         recorded, outbox, is_open, is_timed = result.recorded, engine.outbox, self.state.open, self._is_timed
+        next_due = engine.timers.next_due
         for index, record in enumerate(batch):
-            if is_timed:
+            if is_timed and (due := next_due()) is not None and due <= record.at:
                 self._fire_timers(record)
             try:
                 if type(record) is Done:
@@ -210,8 +212,7 @@ class Replayer:
             record.run = ""
 
     def _fire_timers(self, record: Record) -> None:
-        due = self.engine.timers.next_due()
-        if due is None or due > record.at or isinstance(record, records.Clock):
+        if isinstance(record, records.Clock):  # The time that it reports was not the run's.
             return
         until = record.at
         run = self.state.runs.get(getattr(record, "run", ""))

@@ -1,6 +1,6 @@
 """Ceilings on what one run may count up to. Those on time are in timers.py."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 from killcord.config.describe import COUNTED_CEILINGS
 from killcord.config.schema import SPEND, Config
@@ -30,30 +30,38 @@ class Ceilings(Rule):
         super().__init__(config, state)
         chosen = ((count, getattr(config.run, count)) for count in COUNTED_CEILINGS)
         self.caps = {count: to_amount(count, value) for count, value in chosen if value is not None}
+        self.on_actions, self.on_turns, self.on_spend = (
+            [(count, cap) for count, cap in self.caps.items() if count in counts]
+            for counts in (("actions",), ("turns", *SPEND), SPEND)
+        )
 
     def in_force(self) -> bool:
         return bool(self.caps)
 
-    def judge_step(self, step: Step, run: Run, now: float) -> Iterator[Breach]:
-        if not (bounded := bounded_run(self.config, self.state, run)):
-            return
-        for count in ("actions",) if type(step) is Act else ("turns", *SPEND):
-            if (cap := self.caps.get(count)) is None:
-                continue
-            used = getattr(bounded, count)
-            if used >= cap:
-                yield self._breach(bounded, count, used if count in SPEND else used + 1)
-            elif count in SPEND and self.config.run.on_breach != "warn":
-                turns = self.state.reserved.values()
-                own = (t for t in turns if (t.lane == bounded.lane if bounded.process else t.run == bounded.id))
-                if used + reserved_by(own, count) >= cap:
-                    yield RESERVED
+    def judge_step(self, step: Step, run: Run, now: float) -> Sequence[Breach]:
+        found = []
+        if bounded := bounded_run(self.config, self.state, run):
+            for count, cap in self.on_actions if type(step) is Act else self.on_turns:
+                used = getattr(bounded, count)
+                if used >= cap:
+                    found.append(self._breach(bounded, count, used if count in SPEND else used + 1))
+                elif self.state.reserved and count in SPEND and used + self._reserved(bounded, count) >= cap:
+                    found.append(RESERVED)
+        return found
 
-    def judge_done(self, done: Done, run: Run | None, now: float) -> Iterator[Breach]:
-        if run and (bounded := bounded_run(self.config, self.state, run)) and not bounded.stopped:
-            for count in SPEND:
-                if count in self.caps and getattr(bounded, count) > self.caps[count]:
-                    yield self._breach(bounded, count, getattr(bounded, count))
+    def judge_done(self, done: Done, run: Run | None, now: float) -> Sequence[Breach]:
+        found = []
+        if (done.tokens or done.usd) and run and (bounded := bounded_run(self.config, self.state, run)):
+            for count, cap in self.on_spend:
+                if getattr(bounded, count) > cap and not bounded.stopped:
+                    found.append(self._breach(bounded, count, getattr(bounded, count)))
+        return found
+
+    def _reserved(self, run: Run, count: str) -> int:
+        if self.config.run.on_breach == "warn":
+            return 0
+        turns = self.state.reserved.values()
+        return reserved_by((it for it in turns if (it.lane == run.lane if run.process else it.run == run.id)), count)
 
     def _breach(self, run: Run, count: str, reached: int) -> Breach:
         return Breach(

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from functools import lru_cache, partial
 from itertools import islice
+from typing import TypeVar
 
 from killcord.config.schema import Config, matches
 from killcord.engine import answers
@@ -23,6 +24,8 @@ from killcord.engine.state import Run, State
 from killcord.engine.verdicts import Breach
 from killcord.text import digest
 from killcord.units import quantity
+
+T = TypeVar("T")
 
 REPEATS = 2
 DRY_RESULTS = 9
@@ -36,9 +39,9 @@ WAIT_S = 10.0
 WAIT_BEHIND_GATEWAY_S = 30.0  # There, a gap may be a model call that nobody reported.
 
 _IN_FLIGHT_S = 60.0  # After this, its `done` is probably not coming.
-_CALLS_KEPT = 16
+_CALLS_KEPT = 10  # The longest cycle that can be seen.
 _ERRORS_KEPT = 8
-_KINDS_KEPT = 256
+_KINDS_KEPT = 64
 _EVER_KEPT = 1_000_000
 
 _GIVE_UP = "or stop and tell the user what is blocking you."
@@ -67,6 +70,11 @@ def _identity(step: Step) -> int:
     return int(digest((step.kind + step.args).encode())[:15], 16)
 
 
+def _with(items: tuple[T, ...], item: T, most: int) -> tuple[T, ...]:
+    """A small set of the latest items. An empty tuple takes no memory, which tells over thousands of runs."""
+    return items if item in items else (*items[1 - most :], item)
+
+
 class Loops(Rule):
     def __init__(self, config: Config, state: State) -> None:
         super().__init__(config, state)
@@ -80,7 +88,7 @@ class Loops(Rule):
         if not step.args or step.key or step.approval:
             return ()
         memory = run.loops
-        if self.keeps_every_call and _identity(step) in memory.ever and not self._is_polling(step):
+        if memory.ever and self.keeps_every_call and _identity(step) in memory.ever and not self._is_polling(step):
             return self._breach(run, "repeat", f"{step.kind} was called again with the same arguments", 2, 1)
         call = memory.calls.get(_checksum(step))
         if not (call or memory.dry_kinds):
@@ -175,8 +183,10 @@ class Loops(Rule):
             memory.news = step.n
             self._note_progress(memory)
             return
-        if self.keeps_every_call and len(memory.ever) < _EVER_KEPT:
-            memory.ever.add(_identity(step))
+        if self.keeps_every_call:
+            memory.ever = memory.ever or set()
+            if len(memory.ever) < _EVER_KEPT:
+                memory.ever.add(_identity(step))
         if (step.source or self.config.loops.polling) and self._is_polling(step):
             memory.polled = step.n
         calls, checksum = memory.calls, _checksum(step)
@@ -196,12 +206,12 @@ class Loops(Rule):
             return
         memory = run.loops
         if done.turn or done.error:  # Thinking and timing out are not waiting.
-            memory.busy_at = min(memory.busy_at + done.seconds, self.state.awake(done.at))
+            awake, busy_at = done.at - self.state.stepped - self.state.slept, memory.busy_at + done.seconds
+            memory.busy_at = busy_at if busy_at < awake else awake
         if done.kind not in memory.answering:
             for each in self.state.with_process(run):
-                if len(each.loops.answering) < _KINDS_KEPT:
-                    each.loops.answering.add(done.kind)
-        step = self.state.open.get(done.id)
+                each.loops.answering = _with(each.loops.answering, done.kind, _KINDS_KEPT)
+        step = None if done.turn else self.state.open.get(done.id)
         if not step or not step.args or step.key or step.approval:
             return
         result = crc32(done.result.encode(), done.error)
@@ -233,10 +243,9 @@ class Loops(Rule):
     @staticmethod
     def _note_dry(done: Done, memory: LoopMemory, result: int) -> None:
         is_known = done.error and bool(done.result) and result in memory.errors
-        if done.error and not is_known:
-            memory.errors = [*memory.errors[1 - _ERRORS_KEPT :], result]
-        if len(memory.dry_kinds) < _KINDS_KEPT:
-            memory.dry_kinds.add(done.kind)
+        if done.error:
+            memory.errors = _with(memory.errors, result, _ERRORS_KEPT)
+        memory.dry_kinds = _with(memory.dry_kinds, done.kind, _KINDS_KEPT)
         if done.id > memory.dry_counted or not memory.dry:
             memory.dry += 1
             memory.known_errors = memory.known_errors + 1 if is_known else 0
@@ -247,8 +256,7 @@ class Loops(Rule):
         if memory.dry_kinds:
             memory.longest_dry = max(memory.longest_dry, memory.dry)
             memory.dry = memory.known_errors = 0
-            memory.dry_kinds.clear()
-            memory.errors.clear()
+            memory.dry_kinds, memory.errors = (), ()
         memory.waits = memory.refusals = 0
 
     def note_other(self, record: Record) -> None:

@@ -3,6 +3,8 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from functools import lru_cache
+from math import inf
 
 from killcord.config.schema import Config, matches
 from killcord.engine.records import Begin, End, Record, Step, Stopped
@@ -27,11 +29,12 @@ class Timers(Rule):
     def __init__(self, config: Config, state: State) -> None:
         super().__init__(config, state)
         self._alarms: dict[str, float] = {}  # For each run, an awake time before which nothing of it is due.
+        self.call_time = lru_cache(maxsize=1024)(self._call_time)
         self._heap: list[tuple[float, str]] = []
         for run in state.runs.values():
             self._arm(run.id, 0.0)
 
-    def call_time(self, kind: str) -> float | None:
+    def _call_time(self, kind: str) -> float | None:
         by_kind = self.config.run.call_time_by_kind
         globbed = (seconds for glob, seconds in by_kind.items() if matches((glob,), kind))
         return by_kind.get(kind) or next(globbed, self.config.run.call_time)
@@ -113,8 +116,7 @@ class Timers(Rule):
         return Breach("run:hung", f"a run was still hung {span(grace)} after its stop ({stop.reason})", run=run.id)
 
     def note_step(self, step: Step, run: Run) -> None:
-        ceilings = self.config.run
-        if (ceilings.call_time or ceilings.call_time_by_kind) and (limit := self.call_time(step.kind)):
+        if limit := self.call_time(step.kind):
             awake = self.state.awake(step.at)
             run.open.pop(step.n, None)
             run.awaited[step.n] = run.elapsed(awake) + limit
@@ -133,6 +135,6 @@ class Timers(Rule):
                 self._heap = sorted((alarm, run_id) for run_id, alarm in self._alarms.items())
 
     def _arm(self, run_id: str, alarm: float) -> None:
-        if alarm < self._alarms.get(run_id, alarm + 1):
+        if alarm < self._alarms.get(run_id, inf):
             self._alarms[run_id] = alarm
             heapq.heappush(self._heap, (alarm, run_id))
