@@ -7,7 +7,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import select
 import socket
+import sys
 import threading
 import time
 
@@ -38,7 +40,7 @@ stand_in: Callable[[bytes], Reply] | None = None  # Set only by agent_shim.testi
 
 
 class Link:
-    __slots__ = ("pool", "sent_at", "sock")
+    __slots__ = ("poller", "pool", "sent_at", "sock")
 
     def __init__(self, for_task: bool) -> None:
         path = os.environ.get("KILLCORD_SOCKET")
@@ -58,15 +60,21 @@ class Link:
             raise NoSupervisor(f"cannot reach killcord's supervisor at {path}: {error}") from None
         if for_task:
             self.sock.settimeout(_PROMPT_S)
+        # Linux wakes a thread that sleeps in recv when its request is read, for nothing and at the supervisor's cost.
+        self.poller = select.poll() if sys.platform == "linux" and hasattr(select, "poll") else None
+        if self.poller:
+            self.poller.register(self.sock, select.POLLIN)
 
     def ask(self, line: bytes) -> Reply:
         sock = self.sock
         self.sent_at = time.monotonic()
         try:
-            try:
+            try:  # noqa: SIM105 (this path is hot)
                 sock.sendall(line)
             except BrokenPipeError:  # A supervisor that turns a connection away says why first.
-                self.sent_at = 0.0
+                pass
+            if self.poller:
+                self.poller.poll()
             data = sock.recv(4096)
             if data[-1:] != b"\n":
                 data = bytearray(data)  # type: ignore[assignment]

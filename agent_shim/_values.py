@@ -22,13 +22,17 @@ _OPAQUE_KEPT = 64
 _ADDRESS = r" at 0x[0-9a-fA-F]+"
 
 _strict = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")).encode
+_ascii = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
 _identities: dict[int, tuple[object, str]] = {}
 _opaque: list[int] = []
 
 
 def encode(request: dict[str, Any]) -> bytes:
     try:
-        return (_strict(request) + "\n").encode()
+        text = _ascii(request)  # Three times as fast on long text, but it lets lone surrogates through.
+        if "\\ud" in text or len(text) >= MAX_LINE_BYTES:
+            text = _strict(request)
+        return (text + "\n").encode()
     except (TypeError, ValueError, RecursionError):
         return (_strict(plain(request)) + "\n").encode()
 

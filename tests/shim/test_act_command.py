@@ -57,6 +57,13 @@ def test_a_slip_names_its_cause_and_asks_for_nothing(rig, words, cause):
     assert not rig.records("act")
 
 
+def test_a_plain_command_line_does_not_load_click(rig):
+    head = "killcord() { python -X importtime -c 'from killcord.entry import main; main()' \"$@\"; }"
+    lines, done = shell(rig, f"{head}; killcord done $(killcord act a) ok; killcord act b -- echo hi")
+    assert (lines, len(rig.records("done"))) == (["hi"], 2)
+    assert "agent_shim" in done.stderr and " click" not in done.stderr
+
+
 def test_without_a_supervisor_nothing_runs(rig):
     done = rig.cli("act", "post", "--", "touch", "posted")
     assert done.returncode == 125
