@@ -42,3 +42,8 @@ def check_lane(config: Config, lane: str | None) -> None:
     if lane is not None and lane not in (names := [each.name for each in config.lane]):
         hint = f"Use one of: {', '.join(names)}." if names else "It has no [[lane]] tables; leave --lane out."
         raise KillcordError(f"{config.name} has no lane called {lane!r}. {hint}")
+
+
+def yield_to_supervisors() -> None:
+    """For long reads: on a busy machine, a decision gets the processor first."""
+    os.nice(10)

@@ -13,6 +13,7 @@ from killcord.config import values
 from killcord.config.schema import matches
 from killcord.engine import records
 from killcord.engine.records import Record
+from killcord.insight.steps import outcome_of
 from killcord.insight.terminal import money
 from killcord.store.reader import Cursor, segment_path, segments
 from killcord.text import plain
@@ -161,8 +162,7 @@ def words(record: Record) -> str:
 
 
 def result_words(done: records.Done) -> str:
-    outcome = "outcome unknown" if done.unknown else "failed" if done.error else "empty" if done.empty else "ok"
-    parts = [f"{outcome} in {span(done.seconds)}"]
+    parts = [f"{outcome_of(done)} in {span(done.seconds)}"]
     parts += [quantity("tokens", done.tokens)] if done.tokens else []
     parts += [money(done.usd) + " (estimated)" * done.estimated] if done.usd else []
     return ", ".join(parts) + (f" -> {done.preview}" if done.preview else "")

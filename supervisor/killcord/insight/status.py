@@ -18,6 +18,7 @@ from killcord.store import enforced, sentinel
 from killcord.store.clock import Clock, boot_id
 from killcord.store.folder import StateFolder, SupervisorInfo
 from killcord.store.recovery import Recovered, recover
+from killcord.tuning.reviews import overdue
 from killcord.units import from_amount, to_usd
 
 
@@ -114,7 +115,7 @@ def read_status(folder: StateFolder, config: Config) -> Status:
         lanes=lanes,
         bounds=bounds(config),
         unfed=unfed_bounds(found.engine, now) if last_record_at else [],
-        warnings=_warnings(folder, found, supervisor),
+        warnings=_warnings(folder, found, supervisor, now),
     )
 
 
@@ -179,7 +180,7 @@ def _lane(name: str, state: State, now: float) -> LaneStatus:
     )
 
 
-def _warnings(folder: StateFolder, found: Recovered, supervisor: SupervisorInfo | None) -> list[str]:
+def _warnings(folder: StateFolder, found: Recovered, supervisor: SupervisorInfo | None, now: float) -> list[str]:
     warnings = []
     if found.damage:
         warnings.append(f"The journal is damaged, so these counts may be low: {found.damage}.")
@@ -196,4 +197,6 @@ def _warnings(folder: StateFolder, found: Recovered, supervisor: SupervisorInfo 
             warnings.append(f"{in_force.watched} has changed, and the bounds shown are from before that. {reload}")
     if found.engine.config.observe_only:
         warnings.append("observe_only is set: bounds only warn.")
+    if review := overdue(folder, found.engine.config, now):
+        warnings.append(review)
     return warnings

@@ -7,7 +7,7 @@ import msgspec
 
 from killcord.engine.records import Report
 from killcord.insight.status import Gauge, QuietWindow, Status, Waiting
-from killcord.insight.terminal import amount, bar, heading, items, money, table, when
+from killcord.insight.terminal import amount, bar, items, money, percent, sections, table, when
 from killcord.messages import lock_lines
 from killcord.text import plain
 from killcord.units import span
@@ -37,19 +37,17 @@ def status_lines(status: Status) -> list[str]:
     lines = [f"{click.style(plain(status.name), bold=True)}: {_state(status)}{_since(status)}"]
     if status.lock:
         lines += ["", *items(lock_words(status), "red")]
-    sections = {
+    titled = {
         "Warnings": items(status.warnings, "yellow"),
         "Waiting for a person": _approvals(status),
         "Limits": table([_gauge(gauge, status.at) for gauge in status.limits], right=(1, 2)),
-        "Quiet hours": items([_quiet(status.quiet, status.at)]) if status.quiet else [],
+        "Quiet hours": items([quiet_window_words(status.quiet, status.at)]) if status.quiet else [],
         "Lanes" if status.lanes[0].name else "This start": _lanes(status),
         "Bounds that nothing is feeding": items(status.unfed, "yellow"),
         "Bounds in force": items(status.bounds),
         "Containment": items([status.supervisor.containment, *status.supervisor.notes]) if status.supervisor else [],
     }
-    for title, body in sections.items():
-        lines += [heading(title), *body] if body else []
-    return lines
+    return lines + sections(titled)
 
 
 def lock_words(status: Status) -> list[str]:
@@ -81,17 +79,19 @@ def _since(status: Status) -> str:
 
 
 def _gauge(gauge: Gauge, now: float) -> list[str]:
-    if gauge.share >= 1:
-        frees = f"full until {when(gauge.frees_at, now)}" if gauge.frees_at else "never has room"
-    elif gauge.frees_at and gauge.empty_at:
-        frees = f"starts to free up in {span(gauge.frees_at - now)}, empty in {span(gauge.empty_at - now)}"
-    else:
-        frees = ""
     words = f"of {plain(gauge.limit)}{' (built in)' * gauge.built_in}"
-    return [bar(gauge.share), f"{int(gauge.share * 100)}%", amount(gauge.count, gauge.used), words, frees]
+    return [bar(gauge.share), percent(gauge.share), amount(gauge.count, gauge.used), words, frees_words(gauge, now)]
 
 
-def _quiet(quiet: QuietWindow, now: float) -> str:
+def frees_words(gauge: Gauge, now: float) -> str:
+    if gauge.share >= 1:
+        return f"full until {when(gauge.frees_at, now)}" if gauge.frees_at else "never has room"
+    if gauge.frees_at and gauge.empty_at:
+        return f"starts to free up in {span(gauge.frees_at - now)}, empty in {span(gauge.empty_at - now)}"
+    return ""
+
+
+def quiet_window_words(quiet: QuietWindow, now: float) -> str:
     if quiet.start:
         return f"next from {when(quiet.start, now)}" + (f", for {span(quiet.end - quiet.start)}" if quiet.end else "")
     return "in force now" + (f", until {when(quiet.end, now)}" if quiet.end else "")

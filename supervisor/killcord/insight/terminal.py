@@ -1,6 +1,7 @@
 """Bars and tables for a terminal. These few lines stand in for rich, whose import would take a third of `status`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from decimal import Decimal
 
 import click
@@ -11,13 +12,9 @@ from killcord.units import dollars, moment, span
 _BAR_CELLS = 20
 
 
-def heading(text: str) -> str:
-    return "\n" + click.style(text, bold=True)
-
-
-def bar(share: float) -> str:
+def bar(share: float, colour: str = "") -> str:
     filled = min(_BAR_CELLS, max(int(share * _BAR_CELLS), share > 0))
-    colour = "red" if share >= 1 else "yellow" if share >= 0.8 else "green"
+    colour = colour or ("red" if share >= 1 else "yellow" if share >= 0.8 else "green")
     return click.style("█" * filled, fg=colour) + click.style("░" * (_BAR_CELLS - filled), dim=True)
 
 
@@ -48,3 +45,17 @@ def table(rows: Sequence[Sequence[str]], *, header: Sequence[str] = (), right: S
 
 def items(lines: Sequence[str], colour: str | None = None) -> list[str]:
     return ["  " + click.style(plain(line), fg=colour) for line in lines]
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that 100% always means full."""
+    return "<1%" if 0 < share < 0.01 else f"{int(share * 100 + 1e-9)}%"
+
+
+def clock(at: float) -> str:
+    return f"{datetime.fromtimestamp(at):%H:%M:%S}"
+
+
+def sections(titled: Mapping[str, Sequence[str]]) -> list[str]:
+    """Leaves out those with nothing to say."""
+    return [line for title, body in titled.items() if body for line in ("", click.style(title, bold=True), *body)]
