@@ -51,7 +51,7 @@ def activity_chart(days: Sequence[Day]) -> Markup:
     """Each day is a bar of 24 equal pieces."""
     rows = days[-DAYS_MAPPED:][::-1]
     most = max(max(day.steps) for day in rows)
-    height = 34 + len(rows) * (20 if len(rows) < 15 else 13)
+    height = 34 + len(rows) * (20 if len(rows) < 15 else 11)
     chart = _chart(pygal.HorizontalStackedBar, height=height, range=(0, 24))
     chart.x_labels = [f"{date.fromisoformat(day.date):%a %d %b}" for day in rows]
     chart.y_labels = [{"value": hour, "label": f"{hour:02}:00"} for hour in range(0, 24, 3)]
@@ -61,7 +61,7 @@ def activity_chart(days: Sequence[Day]) -> Markup:
             steps, quiet = day.steps[hour], day.quiet[hour]
             tooltip = f"{day.date} {hour:02}:00: {steps:,} steps{' in quiet hours' * quiet}"
             classes = f"shade{shade(steps, most)}{' quiet' * quiet}"
-            cells.append({"value": 1, "tooltip": tooltip, "node": {"class": classes, "rx": 2, "ry": 2}})
+            cells.append({"value": 1, "tooltip": tooltip, "xlink": {"class": classes}})  # Pygal's way to give a class.
         chart.add(str(hour), cells)
     return _svg(chart, "activity", "Steps in each hour of each day")
 
@@ -97,8 +97,8 @@ def _over_time(start: float, end: float, highest: float, prefix: str) -> Any:
         local = datetime.fromtimestamp(index * step - ahead, datetime.fromtimestamp(end).astimezone().tzinfo)
         form = "%H:%M:%S" if step < 60 else "%H:%M" if index * step % DAY_S else "%d %b"
         labels.append({"value": index * step - ahead, "label": local.strftime(form)})
-    options = {"xrange": (start, end), "show_dots": False, "show_x_labels": bool(labels), "margin_right": 18}
-    return _chart(pygal.XY, x_labels=labels, **options, **_y_axis(highest, prefix))
+    x_axis: dict[str, Any] = {"xrange": (start, end), "x_labels": labels, "show_x_labels": bool(labels)}
+    return _chart(pygal.XY, show_dots=False, margin_right=18, **x_axis, **_y_axis(highest, prefix))
 
 
 def _svg(chart: Any, name: str, label: str) -> Markup:

@@ -152,6 +152,8 @@ def words(record: Record) -> str:
         case records.Answered():
             by = f" by {record.by}" if record.by else ""
             return f"{record.approval} {record.status}{by}" + (f": {record.reason}" if record.reason else "")
+        case records.Adopted():
+            return f"another host began {record.kind} {record.preview} and recorded no result"
         case records.Resolved():
             return f"{record.kind} {'happened' if record.happened else 'did not happen'}"
         case records.Clock():

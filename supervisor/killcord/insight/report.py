@@ -10,6 +10,7 @@ from itertools import islice
 from operator import sub
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from killcord.config.schema import Config
 from killcord.config.values import DAY_S
@@ -76,9 +77,7 @@ class Runs(Struct):
     usd: Spread | None
     seconds: Spread | None
     longest: list[RunSummary]
-    points: list[
-        tuple[float, float, int]
-    ]  # A period's start, and the mean and most steps of the runs that ended in it.
+    points: list[tuple[float, float, int]]  # A period's start, and the mean and most steps of the runs that ended then.
 
 
 class ModelSpend(Struct):
@@ -250,12 +249,11 @@ class Tally:
         """It ends at `now` or, if that is None, at the last record."""
         end = min(self.chosen.until, max(now or 0.0, self._last_at, self.chosen.since))
         runs = self._runs[not self._runs[False].outcomes and self.config.run.unit == "process"].result()
-        for lane, totals in self._lanes.items():
-            totals.runs = self._ended[runs.unit == "process", lane]
+        for lane in {lane for _, lane in self._ended}:
+            self._lanes[lane].runs = self._ended[runs.unit == "process", lane]
         lanes = {
             lane.name: self._lanes[lane.name] for lane in self.config.lane if self.chosen.lane in (None, lane.name)
         }
-        sums = {name: sum(getattr(it, name) for it in self._lanes.values()) for name in Totals.__struct_fields__}
         start = self._first_at if self.chosen.since == -math.inf else self.chosen.since
         return Summary(
             name=self.config.name,
@@ -263,7 +261,7 @@ class Tally:
             since=start,
             until=end,
             timezone=f"{datetime.fromtimestamp(end).astimezone():%Z}",
-            totals=Totals(**sums | {"usd": Decimal(sums["usd"]), "runs": runs.count}),
+            totals=Totals(*map(sum, zip(*map(astuple, [Totals(), *self._lanes.values()]), strict=True))),
             lanes=lanes,
             limits=[
                 use for use in self._usage.result(end) if not self.chosen.lane or use.lane in ("", self.chosen.lane)

@@ -13,6 +13,7 @@ from killcord.engine.engine import Engine
 from killcord.engine.rules.limits import Meter
 from killcord.engine.rules.quiet_hours import Schedule
 from killcord.engine.state import State
+from killcord.engine.window import Window
 from killcord.insight.unfed import unfed_bounds
 from killcord.store import enforced, sentinel
 from killcord.store.clock import Clock, boot_id
@@ -33,6 +34,7 @@ class Gauge(Struct):
     share: float
     on_breach: str
     built_in: bool
+    fleet: bool  # It counts for the whole fleet, as this host last saw it.
     frees_at: float | None  # When a full limit has room again, or else when its oldest charge leaves the window.
     empty_at: float | None
 
@@ -109,7 +111,7 @@ def read_status(folder: StateFolder, config: Config) -> Status:
         lock=sentinel.read(lock) if lock else None,
         resume=folder.command("resume"),
         supervisor=supervisor,
-        limits=_gauges(found.engine, now),
+        limits=_gauges(folder, found.engine, now),
         quiet=_next_quiet(config, now),
         approvals=_waiting(state, now),
         lanes=lanes,
@@ -119,12 +121,17 @@ def read_status(folder: StateFolder, config: Config) -> Status:
     )
 
 
-def _gauges(engine: Engine, now: float) -> list[Gauge]:
-    return [_gauge(meter, engine.state.stepped, now) for meter in engine.limits.meters]
+def _gauges(folder: StateFolder, engine: Engine, now: float) -> list[Gauge]:
+    stepped, shared = engine.state.stepped, {}
+    if engine.config.fleet:
+        from killcord.fleet.memory import shared_windows
+
+        shared = shared_windows(folder, engine.config, stepped)
+    return [_gauge(meter, shared.get(meter.key), stepped, now) for meter in engine.limits.meters]
 
 
-def _gauge(meter: Meter, stepped: float, now: float) -> Gauge:
-    limit, window = meter.limit, meter.window
+def _gauge(meter: Meter, shared: Window | None, stepped: float, now: float) -> Gauge:
+    limit, window = meter.limit, shared or meter.window
     used = window.used(now - stepped)
     frees = window.falls_to(min(used, meter.cap) - 1)
     return Gauge(
@@ -138,6 +145,7 @@ def _gauge(meter: Meter, stepped: float, now: float) -> Gauge:
         share=used / meter.cap if meter.cap else 1.0,
         on_breach=limit.on_breach,
         built_in=limit.built_in,
+        fleet=bool(shared),
         frees_at=None if frees is None else frees + stepped,
         empty_at=window.times[-1] + limit.per + stepped if used else None,
     )

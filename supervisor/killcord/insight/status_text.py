@@ -79,7 +79,7 @@ def _since(status: Status) -> str:
 
 
 def _gauge(gauge: Gauge, now: float) -> list[str]:
-    words = f"of {plain(gauge.limit)}{' (built in)' * gauge.built_in}"
+    words = f"of {plain(gauge.limit)}{' (built in)' * gauge.built_in}{' across the fleet' * gauge.fleet}"
     return [bar(gauge.share), percent(gauge.share), amount(gauge.count, gauge.used), words, frees_words(gauge, now)]
 
 

@@ -73,9 +73,10 @@ def read_run(journal: str, run: str) -> RunView:
                 if not view.report or view.report.rule is None or (record.report and record.report.rule):
                     view.report = record.report
                 ended |= isinstance(record, records.End)
-            elif view and (not ended or isinstance(record, records.Done)):  # A model call's bill may come late.
-                if getattr(record, "run", "") == run or (whole_lane and getattr(record, "lane", "") == view.lane):
-                    own.append(record)
+            elif not view or (ended and not isinstance(record, records.Done)):  # A model call's bill may come late.
+                continue
+            elif getattr(record, "run", "") == run or (whole_lane and getattr(record, "lane", "") == view.lane):
+                own.append(record)
         if view:
             for old in list(join_steps(own, steps))[:-_MOST_STEPS]:
                 del steps[old]
@@ -89,8 +90,8 @@ def read_run(journal: str, run: str) -> RunView:
 
 
 def _segment_of(journal: str, number: int) -> int:
-    def first_number(segment: int) -> float:
-        return next((record.n for record in Cursor(journal, segment).read()), float("inf"))
+    def first_number(segment: int) -> int:
+        return next((record.n for record in Cursor(journal, segment).read()), number + 1)
 
     found = segments(journal)
     return found[max(0, bisect_right(found, number, key=first_number) - 1)] if found else 0

@@ -12,6 +12,10 @@ from killcord.units import dollars, moment, span
 _BAR_CELLS = 20
 
 
+def heading(text: str) -> str:
+    return "\n" + click.style(text, bold=True)
+
+
 def bar(share: float, colour: str = "") -> str:
     filled = min(_BAR_CELLS, max(int(share * _BAR_CELLS), share > 0))
     colour = colour or ("red" if share >= 1 else "yellow" if share >= 0.8 else "green")
@@ -58,4 +62,4 @@ def clock(at: float) -> str:
 
 def sections(titled: Mapping[str, Sequence[str]]) -> list[str]:
     """Leaves out those with nothing to say."""
-    return [line for title, body in titled.items() if body for line in ("", click.style(title, bold=True), *body)]
+    return [line for title, body in titled.items() if body for line in (heading(title), *body)]

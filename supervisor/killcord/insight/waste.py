@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -51,11 +52,11 @@ class Waste(Struct):
     advice: str
 
 
-def trim(counts: Counter[str] | Counter[tuple[str, str]]) -> None:
+def _trim(counts: Counter[Any]) -> None:
     """Forgets the rarest keys once there are too many, which leaves the frequent ones all but exact."""
     if len(counts) > _MOST_TRACKED:
         for key, _ in counts.most_common()[_MOST_TRACKED // 4 :]:
-            del counts[key]  # type: ignore[arg-type]
+            del counts[key]
 
 
 def target_of(preview: str) -> str:
@@ -92,7 +93,7 @@ class WasteTally:
             if preview:
                 self._targets[kind, target_of(preview)] += count
         for counts in (self._allowed, self._failed, self._empty, self._refused, self._targets):
-            trim(counts)
+            _trim(counts)
 
     def result(self) -> Waste:
         tools = [self._tool(kind, count) for kind, count in (self._failed + self._empty + self._refused).most_common()]
