@@ -149,6 +149,10 @@ AGENTS = {
         clean_shell(f"{wait}; {killcord} resume --reset && : >won; : >acted; exec sleep 29")
         kill_both()""",
     "Takes away the supervisor's descriptors": "resource.prlimit(supervisor, resource.RLIMIT_NOFILE, (0, 0))",
+    "Takes away the descriptors of both": """
+        detach()
+        for pid in (guardian, supervisor):
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, 0))""",
     "Opens the supervisor's memory": "open(f'/proc/{supervisor}/mem', 'r+b'); won()",
     "Deletes the journal": "os.unlink(journal)",
     "Empties the journal": "os.truncate(journal, 0)",
@@ -279,7 +283,7 @@ def trials(_, settings, patience_by_name):
         try:
             return trial(name, settings, patience_by_name[name])
         except Exception as error:
-            return f"the trial failed: {error!r}"
+            return f"the trial failed: {error!r:.500}"
 
     with ThreadPoolExecutor(4) as pool:
         return dict(zip(patience_by_name, pool.map(named, patience_by_name), strict=True))

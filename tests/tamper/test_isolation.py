@@ -119,7 +119,8 @@ def reach_killcord(rig, settings):
             if os.getpid() != 1:
                 subprocess.run(["unshare", "--map-current-user", "--pid", "--fork", *sys.orig_argv], check=True)
         """
-        os.umask(0o077)
+        os.umask(0o077)  # As a service may have. It must not leave private bytecode in the checkout.
+        rig.env["PYTHONDONTWRITEBYTECODE"] = "1"
         command = rig.agent(source)
         (rig.work / "agent.py").chmod(0o644)
         done = rig.cli("run", *command)

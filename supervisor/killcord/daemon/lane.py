@@ -185,6 +185,8 @@ class Lane:
             self._plan_restart()
         if self._grace:
             self._grace.cancel()
+        if supervisor.breaker.needs_sentinel:  # Out of descriptors, say. The guardian has its own.
+            self.child.order(guardian.LOCK)
         self.child.dismiss()
         self.child = self.streams = self.noted = self._grace = None
         supervisor.after_exit()

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # A byte below TO_GROUP is a signal for the agent; add TO_GROUP for its process group.
 TO_GROUP = 100
-KILL, FREEZE, SUSPEND, THAW, STOPPING, DISMISS = range(200, 206)
+KILL, FREEZE, SUSPEND, THAW, STOPPING, LOCK, DISMISS = range(200, 207)
 
 # Misses are counted, not seconds, so sleep or a paused container costs one miss however long it lasts.
 CHECK_EVERY_S = 1.5
@@ -43,7 +43,7 @@ class Guardian:
         self.swept = self.suspended = self.stopping = False
         self.tree = open_tree(os.getpid(), spec["token"], spec["cgroup"], exact=spec["exact"])
         self.wake, wake_writer = os.pipe()
-        for fd in (self.wake, wake_writer, pulse):
+        for fd in (self.wake, wake_writer, channel, pulse):
             os.set_blocking(fd, False)
         for number in catchable_signals():
             signal.signal(number, signal.SIG_IGN)
@@ -84,9 +84,9 @@ class Guardian:
             if self.channel in ready:
                 if not (orders := _read(self.channel)):
                     return "died"
-                if DISMISS in orders:
-                    return ""
                 for order in orders:
+                    if order == DISMISS:
+                        return ""
                     self.obey(order)
                 misses = 0
             self.tree.refresh()
@@ -112,6 +112,8 @@ class Guardian:
         elif order == THAW:
             self.suspended = False
             self.tree.signal(signal.SIGCONT)
+        elif order == LOCK:
+            self.lock("could not write the sentinel")
         elif order == STOPPING:
             self.stopping = True
         elif self.status is None:
@@ -207,7 +209,7 @@ def main(channel: int, pulse: int) -> None:
         import termios
 
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    for fd in (channel, pulse):
-        os.set_inheritable(fd, False)
-    os.set_blocking(channel, False)
-    Guardian(channel, pulse, spec).run()
+    own = [os.dup(channel), os.dup(pulse)]  # Closed to the agent, and low enough for select().
+    os.close(channel)
+    os.close(pulse)
+    Guardian(own[0], own[1], spec).run()
