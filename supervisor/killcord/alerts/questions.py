@@ -28,18 +28,22 @@ class Question(Struct):
     """A request for approval or, if `asked.retry`, a keyed action whose outcome is unknown."""
 
     asked: Asked
-    status: str = "pending"  # Or approved, rejected, expired, or closed once the engine has let go of it.
+    status: str = "pending"  # Or approved, rejected, expired, or closed without an answer.
     reason: str = ""
     expires_at: float | None = None
+    is_over: bool = False  # Its status can change no more.
 
     @property
     def id(self) -> str:
         return self.asked.approval
 
     @property
-    def headline(self) -> str:
-        what = "has an UNKNOWN OUTCOME" if self.asked.retry else "needs approval"
-        return f"{plain(self.asked.kind)} {what}"
+    def state(self) -> str:
+        return "has an UNKNOWN OUTCOME" if self.asked.retry else "needs approval"
+
+    @property
+    def summary(self) -> str:
+        return plain(f"{self.asked.kind} {self.asked.preview}".strip())
 
     @property
     def advice(self) -> str:
@@ -63,6 +67,14 @@ class Question(Struct):
             return "Approved: it will be done AGAIN, once." if self.asked.retry else "Approved, for once."
         verdict = "Rejected: it counts as done, and will never be tried again" if self.asked.retry else "Rejected"
         return f"{verdict}. Reason: {plain(self.reason)}" if self.reason else f"{verdict}."
+
+
+def as_facts(folder: StateFolder, agent: str, question: Question) -> dict[str, Any]:
+    """A question as JSON. `args` and `key` are left out if they are no longer on record."""
+    asked = question.asked
+    facts = {"approval": question.id, "agent": agent, "status": question.status, "kind": asked.kind}
+    details = {"retry": asked.retry, "reason": question.reason, "asked_at": asked.at, "expires_at": question.expires_at}
+    return facts | details | {"preview": asked.preview} | Vault(folder).content(asked)
 
 
 def open_questions(folder: StateFolder, config: Config) -> dict[str, Question]:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -37,13 +37,15 @@ def approvals(target: Target, as_json: bool, request_id: str | None) -> None:
     else:
         found = list(_questions(target, everywhere=not os.path.exists("killcord.toml")))
     if as_json:
-        return echo_json([_facts(*each) for each in found])
+        from killcord.alerts.questions import as_facts
+
+        return echo_json([as_facts(*each) for each in found])
     # What needs an answer comes last, where it stays on the screen.
     for folder, agent, question in sorted(found, key=lambda each: each[2].status == "pending"):
         if request_id or question.status == "pending":
             click.echo("\n".join(_in_full(folder, agent, question)) + "\n")
         else:
-            click.echo(plain(f"{question.id}  {agent}: {question.asked.kind} {question.asked.preview}"))
+            click.echo(f"{question.id}  {agent}: {question.summary}")
             click.echo(f"  {question.outcome}\n")
     if not request_id and not any(question.status == "pending" for _, _, question in found):
         click.echo("Nothing waits for an answer.")
@@ -85,7 +87,7 @@ def _answer(target: Target, request_id: str, as_json: bool, *, approve: bool, re
         return echo_json(reply | {"approval": question.id, "agent": agent, "retry": question.asked.retry})
     question.status, question.reason = reply["status"], question.reason or reason
     later = "" if reply["running"] else f" {agent} is not running; it gets the answer when it next asks."
-    click.echo(plain(f"{question.id}  {agent}: {question.asked.kind} {question.asked.preview}"))
+    click.echo(f"{question.id}  {agent}: {question.summary}")
     return click.echo(question.outcome + later)
 
 
@@ -123,21 +125,12 @@ def _questions(target: Target, *, everywhere: bool, holding: str = "") -> Iterat
         raise KillcordError(f"no such agent has run here (there is nothing in {folder.path}). Check the name.")
 
 
-def _facts(folder: StateFolder, agent: str, question: Question) -> dict[str, Any]:
-    from killcord.store.vault import Vault
-
-    asked = question.asked
-    facts = {"approval": question.id, "agent": agent, "status": question.status, "kind": asked.kind}
-    details = {"retry": asked.retry, "reason": question.reason, "asked_at": asked.at, "expires_at": question.expires_at}
-    return facts | details | {"preview": asked.preview} | Vault(folder).content(asked)
-
-
 def _in_full(folder: StateFolder, agent: str, question: Question) -> Iterator[str]:
     from killcord.alerts.questions import content_lines
     from killcord.units import moment
 
     expiry = f"; expires {moment(question.expires_at)}" if question.expires_at and question.status == "pending" else ""
-    yield f"{question.id}  {agent}: {question.headline}"
+    yield f"{question.id}  {agent}: {plain(question.asked.kind)} {question.state}"
     yield f"  asked {moment(question.asked.at)}{expiry}"
     yield from (_GUTTER + line for line in _fit(content_lines(folder, question.asked)))
     if question.status != "pending":

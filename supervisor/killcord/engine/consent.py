@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from killcord.config.schema import Config
-from killcord.engine.records import Act, Answered, Asked, Done, Record, Resolved, Step
+from killcord.engine.records import Act, Adopted, Answered, Asked, Done, Record, Resolved, Step
 from killcord.engine.rules import Rule
 from killcord.engine.state import Approval, Run, State
 from killcord.engine.verdicts import Breach, Pending, Terms, Unknown
@@ -135,6 +135,10 @@ class Consent(Rule):
                 approval.status, approval.reason = record.status, record.reason
                 approval.expires = self.state.steady(record.at) + approval.asked.expires_in
                 self._unpark(record.approval, record.at)
+        elif isinstance(record, Adopted):
+            self._close(self._by_subject.get((record.key,)))  # An earlier answer was about an earlier attempt.
+            begun = Act(record.n, record.at, record.kind, args=record.args, preview=record.preview, key=record.key)
+            self.state.intents[record.key] = begun
         elif isinstance(record, Resolved) and record.happened:
             self._spend(record.key)
         elif isinstance(record, Resolved):
