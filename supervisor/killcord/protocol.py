@@ -16,7 +16,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Key = Annotated[str, Meta(min_length=1, max_length=1024)]
 Seconds = Annotated[float, Meta(ge=0, le=10**9)]
 Tokens = Annotated[int, Meta(ge=0, le=10**12)]
-Source = Literal["", "hook", "mcp", "proxy"]
+Source = Literal["", "hook", "mcp", "proxy", "direct"]  # A direct turn is known to go around the proxy.
 
 
 class Request(Struct, tag_field="op", tag=str.lower, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):

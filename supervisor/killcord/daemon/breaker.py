@@ -33,6 +33,8 @@ class Breaker:
         if breach.effect == "stop":
             supervisor.commit()
         elif not self.ledger.engine.state.locked:
+            if (run := self.ledger.engine.state.runs.get(breach.run)) and run.lane:
+                breach.reason = f"in lane {run.lane}, {breach.reason}"
             self.trip = trip = self.ledger.engine.trip(breach, self.ledger.now())
             self._restore_sentinel()
             if supervisor.commit():

@@ -10,6 +10,7 @@ from killcord.config.schema import Config
 from killcord.daemon.connection import Connection
 from killcord.engine.verdicts import Breach
 from killcord.errors import KillcordError, RequestError
+from killcord.proxy.wiring import is_wanted
 from killcord.store.recovery import Backfill
 from killcord.text import preview
 
@@ -85,14 +86,10 @@ class Controls:
 
     def _not_yet_in_force(self, old: Config, new: Config) -> list[str]:
         """What is fixed when killcord starts the agent."""
-
-        def meters(config: Config) -> bool:
-            counts = ("turns", "tokens", "usd")
-            return any(it.count in counts for it in config.limits) or any(getattr(config.run, it) for it in counts)
-
         names = [n for n in ("command", "isolation", "user", "proxy", "hooks") if getattr(old, n) != getattr(new, n)]
         names += ["the lanes' commands"] * ([it.command for it in old.lane] != [it.command for it in new.lane])
-        names += ["metering by the proxy"] * (meters(new) and not meters(old) and new.proxy is None)
+        names += ["metering by the proxy"] * (is_wanted(new) and not is_wanted(old) and new.proxy is None)
+        names += ["prices"] * (old.price != new.price and is_wanted(old))
         unwatched = any(lane.streams and not lane.streams.relays for lane in self.supervisor.lanes)
         return names + ["watching the agent's output"] * (unwatched and any(not it.file for it in new.lockout))
 

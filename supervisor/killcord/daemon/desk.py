@@ -13,7 +13,7 @@ from killcord.config.schema import Config, matches
 from killcord.daemon.connection import Connection
 from killcord.daemon.loop import Timer
 from killcord.daemon.once import Once
-from killcord.engine import records
+from killcord.engine import records, runs
 from killcord.engine.verdicts import REHEARSED, Allow, Breach, Hold, Pending, Refusal, Terms, Unknown
 from killcord.errors import RequestError
 from killcord.patterns import matcher
@@ -64,6 +64,7 @@ class Desk:
         self.supervisor, self.ledger, self.loop = supervisor, supervisor.ledger, supervisor.loop
         self.once = Once(supervisor)
         self.held: dict[Connection, Ticket] = {}
+        self.metering: dict[Connection, int] = {}  # The proxy's turns in flight, one to a connection.
 
     def act(self, connection: Connection, request: protocol.Act) -> None:
         step = records.Act(0, 0.0, request.kind, request.run or "", self.lane_of(connection, request.lane))
@@ -125,6 +126,8 @@ class Desk:
                 return None
             if self._hold(ticket, verdict, now):
                 return None
+        elif type(record) is records.Turn and record.source == "proxy" and connection.is_outsider:
+            self.metering[connection] = verdict.id
         if ticket.held_run:
             self._release(ticket, now)
         connection.told_at, connection.was_refused = now, type(verdict) is Refusal
@@ -146,6 +149,8 @@ class Desk:
         step_id = named.n if named else request.id or 0
         if request.call and not step_id:
             raise RequestError(f"no open step has the call id {request.call!r}.")
+        if engine.twins.is_taken_over(step_id) and self.metering.get(connection) != step_id:
+            return connection.reply(OK)
         done = records.Done(0, 0.0, step_id, lane=lane, error=request.error, unknown=request.unknown, usd=request.usd)
         done.input_tokens, done.output_tokens = request.input_tokens, request.output_tokens
         done.tokens = request.input_tokens + request.output_tokens if request.tokens is None else request.tokens
@@ -155,9 +160,8 @@ class Desk:
             done.empty = _is_empty(result)
         step = engine.state.open.get(step_id)
         if step and step.key:
-            self.once.record(connection, step.key, request, lambda: self._settle(connection, done))
-        else:
-            self._settle(connection, done)
+            return self.once.record(connection, step.key, request, lambda: self._settle(connection, done))
+        return self._settle(connection, done)
 
     def _settle(self, connection: Connection, done: records.Done) -> None:
         if breach := self.ledger.engine.done(done, self.ledger.now()):
@@ -207,7 +211,9 @@ class Desk:
                 self._retry_in(ticket, 0)
 
     def on_close(self, connection: Connection) -> None:
-        """Closing cancels a hold, uncharged."""
+        """Closing cancels a hold, uncharged. A proxy that died will send no bill."""
+        if turn := self.ledger.engine.state.reserved.get(self.metering.pop(connection, 0)):
+            self._settle(connection, runs.lost_bill(turn))
         if ticket := self.held.get(connection):
             self._release(ticket, self.ledger.now())
             self.supervisor.commit()

@@ -50,7 +50,7 @@ SYNC_WITHIN_S = 0.05
 MAX_DISK_STALL_S = 30.0
 _CHECKPOINT_EVERY_RECORDS = 5000
 _REST_GRACE_S = 3.0
-_ROUTINE = (records.Act, records.Turn, records.Done)
+_ROUTINE = (records.Act, records.Turn, records.Reserve, records.Done)
 
 
 class Supervisor:
@@ -431,7 +431,9 @@ class Supervisor:
         if self.fleet:
             self.fleet.tick()
         self.advance()
-        if self.ledger.engine.state.n - self.ledger.journal.checkpointed >= _CHECKPOINT_EVERY_RECORDS and self.commit():
+        state = self.ledger.engine.state
+        worth_it = max(_CHECKPOINT_EVERY_RECORDS, 10 * len(state.runs))  # A larger state takes longer to write.
+        if state.n - self.ledger.journal.checkpointed >= worth_it and self.commit():
             self.ledger.checkpoint()
 
     def warn(self, rule: str, text: str) -> None:

@@ -5,7 +5,6 @@ The deciding methods change state only by emitting a record, and `apply` folds a
 """
 
 from collections.abc import Iterable
-from decimal import Decimal
 from typing import Any
 
 from killcord.config.schema import Config
@@ -22,6 +21,7 @@ from killcord.engine.rules.silence import Silence
 from killcord.engine.rules.timers import Timers
 from killcord.engine.sightings import Sightings
 from killcord.engine.state import State
+from killcord.engine.twins import Twins
 from killcord.engine.verdicts import REHEARSED, SEVERITY, Allow, Begun, Breach, Hold, Refusal, Terms, Verdict
 from killcord.errors import RequestError
 from killcord.text import digest
@@ -39,6 +39,7 @@ class Engine:
         self.state = state = state or State()
         self.outbox: list[Record] = []
         self.sightings = Sightings()
+        self.twins = Twins(state)
         self.limits = Limits(config, state)
         for key in state.windows.keys() - {meter.key for meter in self.limits.meters}:
             del state.windows[key]  # It would go stale. If its limit returns, the journal refills it.
@@ -93,7 +94,8 @@ class Engine:
     def admit(self, step: Act | Turn, terms: Terms, now: float) -> Verdict:
         """Judges an action or a model call against every rule at once. Only an allowed one is charged."""
         state = self.state
-        run = state.runs.get(step.run or state.processes.get(step.lane, ""))
+        own = self.twins.find(step, now) if step.source == "proxy" and type(step) is Turn else None
+        run = state.runs.get(own.run if own else step.run or state.processes.get(step.lane, ""))
         if not run or state.locked:
             if step.run and step.lane in state.processes and not state.locked:
                 raise RequestError(f"no open run is called {step.run!r}. Use the `run` that `begin` returned.")
@@ -115,6 +117,8 @@ class Engine:
         found = [*terms.shared]
         for judge in self._judge_step:
             found += judge(step, run, now)
+        if own:
+            found = self.twins.still_binding(found, own)
         advice = ""
         if found and (breach := self._worst(found, now, patient=step.paced or bool(step.approval))):
             if step.source != "proxy" or breach.effect != "deny" or not breach.rule.startswith("loop"):
@@ -125,7 +129,12 @@ class Engine:
                 return verdict
         if terms.rehearsal:
             return REHEARSED
+        if own:
+            self.emit(self.twins.take_over(own, step), now)
+            return Allow(own.n)
         self.emit(step, now)
+        if type(step) is Turn:
+            self.twins.note(step)
         return Allow(step.n, advice)
 
     def begin(self, begin: Begin, terms: Terms, now: float) -> Verdict:
@@ -152,7 +161,7 @@ class Engine:
         state = self.state
         if step := state.open.get(done.id):
             done.kind, done.run, done.lane, done.turn = step.kind, step.run, step.lane, type(step) is Turn
-            done.seconds = round(max(0.0, now - step.at), 6)
+            done.seconds = (now - step.at + 5e-7) * 1e6 // 1 / 1e6 if now > step.at else 0.0  # Quicker than round().
         elif not 0 < done.id <= state.forgotten:
             raise RequestError(f"no step with id {done.id} is open. Send one `done` for each `allow`, with its id.")
         self.emit(done, now)
@@ -208,9 +217,7 @@ class Engine:
     def abandon(self, now: float) -> None:
         """Closes what a supervisor that died left open. A call that was in flight costs what it reserved."""
         for step in list(self.state.reserved.values()):
-            done = Done(id=step.n, kind=step.kind, run=step.run, lane=step.lane, turn=True, error=True, estimated=True)
-            done.tokens, done.usd = step.reserve_tokens, step.reserve_usd or Decimal(0)
-            self.emit(done, now)
+            self.emit(runs.lost_bill(step), now)
         for run_id in list(self.state.processes.values()):
             self.state.runs[run_id].origin += now - self.state.at  # The time that it lay dead is not the run's.
             self.end(run_id, "interrupted", now)

@@ -105,6 +105,17 @@ class Turn(Step):
     pass
 
 
+class Reserve(Record):
+    """The proxy has taken over the turn `id`, which the agent reported itself."""
+
+    id: int = 0
+    kind: str = ""
+    run: str = ""
+    lane: str = ""
+    tokens: int = 0
+    usd: Decimal | None = None
+
+
 class Done(Record):
     id: int = 0
     kind: str = ""
@@ -235,5 +246,5 @@ class Resolved(Record):
 
 AnyRecord = (
     Header | Clock | Begin | End | Act | Turn | Done | Refused | Held | Released | Stopped | Crash | Trip | Resume
-    | Notice | Reload | Asked | Answered | Adopted | Resolved
+    | Notice | Reload | Asked | Answered | Adopted | Resolved | Reserve
 )  # fmt: skip

@@ -1,5 +1,9 @@
 """Keeps each run's totals and open steps, and writes its report."""
 
+from decimal import Decimal
+
+from msgspec.structs import replace
+
 from killcord.engine import refusals
 from killcord.engine.records import (
     Act,
@@ -12,6 +16,7 @@ from killcord.engine.records import (
     Refused,
     Released,
     Report,
+    Reserve,
     StepSummary,
     Stopped,
     Turn,
@@ -88,6 +93,13 @@ def note_done(state: State, done: Done, run: Run | None) -> None:
             each.last_done, each.last_args = done, step.preview if step else ""
 
 
+def lost_bill(turn: Turn) -> Done:
+    """A model call whose bill will never come costs what it reserved."""
+    done = Done(id=turn.n, kind=turn.kind, run=turn.run, lane=turn.lane, turn=True, error=True, estimated=True)
+    done.tokens, done.usd = turn.reserve_tokens, turn.reserve_usd or Decimal(0)
+    return done
+
+
 def note_other(state: State, record: Record) -> None:
     awake = state.awake(record.at)
     if isinstance(record, Begin):
@@ -108,6 +120,12 @@ def note_other(state: State, record: Record) -> None:
         return
     elif isinstance(record, End):
         _close(state, run)
+    elif isinstance(record, Reserve) and isinstance(turn := state.open.get(record.id), Turn):
+        turn = replace(turn, kind=record.kind or turn.kind, reserve_tokens=record.tokens, reserve_usd=record.usd)
+        state.open[turn.n] = state.reserved[turn.n] = turn
+        state.fed["proxy"] = state.fed.get("proxy", 0) + 1
+        run.open.pop(turn.n, None)
+        run.awaited.setdefault(turn.n, None)
     elif isinstance(record, Stopped):
         run.stopped, run.stopped_at = record, awake
     elif isinstance(record, Refused):

@@ -32,7 +32,6 @@ class Run(Struct, omit_defaults=True):
     awaited: dict[int, float | None] = {}  # Steps for which one must, with any deadline on this run's clock.
     stopped: Stopped | None = None
     stopped_at: float = 0.0
-    trip: Trip | None = None  # For a start of the agent: what ended it.
     refusals: dict[str, int] = {}
     refused_at: float = 0.0
     loops: LoopMemory = field(default_factory=LoopMemory)
