@@ -90,7 +90,9 @@ class Seen:
     @property
     def tools(self):
         """The names of the tools on offer."""
-        offered = [each for tool in self.body.get("tools") or [] for each in tool.get("functionDeclarations", [tool])]
+        offered = []
+        for tool in self.body.get("tools") or []:
+            offered += tool.get("functionDeclarations") or tool.get("function_declarations") or [tool]
         return [tool.get("function", tool).get("name") for tool in offered]
 
     @property
@@ -105,8 +107,8 @@ class Seen:
                     found.append(part.get("content"))
                 elif part.get("type") == "function_call_output":
                     found.append(part["output"])
-                elif "functionResponse" in part:
-                    found.append(part["functionResponse"]["response"])
+                elif result := part.get("functionResponse") or part.get("function_response"):
+                    found.append(result["response"])
         return found
 
     @property

@@ -269,3 +269,11 @@ def test_turns_that_the_agent_reports_in_parallel_still_hold_reservations(rig, m
     """
     assert rig.run(agent, "--max-usd", "0.1").returncode == 124
     assert len(server.billed) == 4
+
+
+def test_a_request_abandoned_before_it_is_admitted_is_not_charged_its_reservation(metered):
+    agent = metered()
+    for _ in range(5):
+        send(*request_for(agent.env, "anthropic", max_tokens=128_000)).close()
+    assert agent.call().status == 200
+    assert max(bill.get("tokens", 0) for bill in agent.bills(len(agent.rig.records("turn")))) < 10_000

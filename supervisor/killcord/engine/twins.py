@@ -1,6 +1,6 @@
 """An agent may report a model call with `turn` and then make it through the proxy. It counts once.
 
-The proxy takes the agent's turn over: it adds a reservation and sends the bill, and the agent's own figures are dropped.
+The proxy takes the agent's turn over: it adds a reservation and sends the bill. The agent's figures are dropped.
 """
 
 from collections import deque

@@ -27,12 +27,15 @@ class Line:
     async def ask(self, request: protocol.Request) -> dict[str, Any]:
         """There is no timeout: a request that trips gets no reply, and the agent's death ends the wait."""
         self.is_idle = False
+        if not self.writer.is_closing():
+            self.writer.write(protocol.encode(request) + b"\n")
+        return await self.answer()
+
+    async def answer(self) -> dict[str, Any]:
         with contextlib.suppress(OSError):
-            if not self.writer.is_closing():
-                self.writer.write(protocol.encode(request) + b"\n")
-                if answer := await self.reader.readline():
-                    self.is_idle = True
-                    return _decode(answer)
+            if answer := await self.reader.readline():
+                self.is_idle = True
+                return _decode(answer)
         raise NoSupervisor
 
 

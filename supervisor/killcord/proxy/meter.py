@@ -1,5 +1,6 @@
 """Tells the supervisor about one model call: the tool calls that it answers, the turn, and then the bill."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from killcord.text import digest
 
 MAX_HOLD_S = 240.0  # Node's fetch, and so most coding agents, wait 300 s for a reply to begin.
 _TIMEOUT_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout")
+_LATE_ANSWER_S = 0.2
 _MAX_VALUE_BYTES = 1 << 20
 _WARN_AGAIN_AFTER_S = 3600.0
 _MAX_TOPICS = 1000
@@ -58,7 +60,13 @@ class Meter:
         await self._report_tool_calls()
         tokens, usd = self.books.bills.reserve(self.prompt, self.origin)
         turn = protocol.Turn(self._run, _name(self.prompt.model), tokens, usd, source="proxy")
-        self._turn = (await self._ask(turn))["id"]
+        try:
+            self._turn = (await self._ask(turn))["id"]
+        except asyncio.CancelledError:  # The client hung up. An allow may be on its way, for a call never to be made.
+            with contextlib.suppress(TimeoutError):
+                self._turn = (await asyncio.wait_for(self.line.answer(), _LATE_ANSWER_S)).get("id", 0)
+            await self.settle(is_free=True)
+            raise
         self._admitted_at = time.monotonic()
 
     async def _ask(self, request: protocol.Act | protocol.Turn | protocol.Begin) -> dict[str, Any]:
