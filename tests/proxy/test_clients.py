@@ -13,7 +13,7 @@ from rig import installed_client
 pytestmark = pytest.mark.clients
 
 USAGE = Usage(input=1000, output=200, cache_read=5000, thinking=50)
-DETACH = "setsid sleep 29 >/dev/null 2>&1 & echo [] "
+DETACH = "setsid timeout 29 tail -f /dev/null >/dev/null 2>&1 & echo [] "
 
 
 def sdk_agent(*apis):
@@ -28,7 +28,7 @@ def mini(rig, model="openai/gpt-4o"):
 
 def work(seen, last=None):
     """Two commands, and then the answer."""
-    command = f"echo step {seen.step}" if seen.step < 2 else last
+    command = f"echo call {seen.number}" if seen.step < 2 else last
     return Reply("finished", [seen.shell(command)] if command else [], USAGE)
 
 
