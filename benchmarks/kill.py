@@ -17,8 +17,8 @@ import time
 import xmlrpc.client
 
 import psutil
-from harness import FULL, duration, peer, percentile, row
 
+from harness import FULL, duration, peer, percentile, row
 from rig import wait_for
 from sandbox import inside
 

@@ -13,8 +13,8 @@ import time
 from collections import Counter
 
 import psutil
-from harness import FULL, row
 
+from harness import FULL, row
 from rig import is_alive, wait_for
 from sandbox import inside, open_rig
 

@@ -152,7 +152,8 @@ def decode(line: bytes) -> AnyRequest:
         ) from None
     except ValueError as error:
         raise RequestError(f"not JSON: {error}. Send one UTF-8 JSON object a line.") from None
-    if len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING:
+    # Counting brackets spares short requests the walk, but costs more than it on long text.
+    if len(line) > 4096 or (len(line) > 2 * MAX_NESTING and line.count(b"[") + line.count(b"{") > MAX_NESTING):
         _check_nesting([getattr(request, "args", None), getattr(request, "result", None)])
     return request
 

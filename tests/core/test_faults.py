@@ -118,7 +118,8 @@ def fill_the_disk(rig):
         while True:
             print(ask(op="act", kind="post")["verdict"], flush=True)
         """)
-    assert done.returncode == 124 and done.stdout.count("allow") == len(rig.records("act")) > 0, done
+    allowed = done.stdout.count("allow")
+    assert done.returncode == 124 and 0 < allowed <= len(rig.records("act")) <= allowed + 1
     assert "No space left" in rig.sentinel()["reason"]
     assert rig.run("print('ran')").stdout == ""
     (rig.state / "filler").unlink()

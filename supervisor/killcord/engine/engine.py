@@ -12,6 +12,7 @@ from killcord.engine import records, refusals, runs
 from killcord.engine.consent import Consent
 from killcord.engine.records import Act, Begin, Done, Outcome, Record, Report, Step, Turn
 from killcord.engine.rules import Rule
+from killcord.engine.rules.baseline import Baseline
 from killcord.engine.rules.ceilings import STOP_ADVICE, Ceilings
 from killcord.engine.rules.limits import Limits
 from killcord.engine.rules.loops import Loops
@@ -45,7 +46,7 @@ class Engine:
             del state.windows[key]  # It would go stale. If its limit returns, the journal refills it.
         self.timers = Timers(config, state)
         self.consent = Consent(config, state, self.emit)
-        others = (rule(config, state) for rule in (Quiet, Ceilings, Loops, Rhythm, Silence))
+        others = (rule(config, state) for rule in (Quiet, Ceilings, Loops, Rhythm, Silence, Baseline))
         rules = [rule for rule in (self.limits, self.timers, self.consent, *others) if rule.in_force()]
 
         def overriding(name: str) -> list[Any]:

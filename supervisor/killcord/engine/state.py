@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from killcord.engine.baseline_memory import BaselineMemory
 from killcord.engine.loop_memory import LoopMemory
 from killcord.engine.records import Act, Asked, Done, Stopped, Trip, Turn
 from killcord.engine.window import Window
@@ -88,6 +89,7 @@ class State(Struct):
     approvals: dict[str, Approval] = {}
     intents: dict[str, Act] = {}  # Keyed actions with no result.
     rhythm: Rhythm = field(default_factory=Rhythm)
+    baseline: BaselineMemory = field(default_factory=BaselineMemory)
 
     def steady(self, now: float) -> float:
         return now - self.stepped
