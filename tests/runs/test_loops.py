@@ -107,6 +107,10 @@ HEALTHY = {
     "reading many files": lambda n: [("read", f"{n}.py", "the same licence header")],
     "writes that answer ok": lambda n: [("write", n, "ok")],
     "writes that answer nothing": lambda n: [("archive", n, None)],
+    "inserts that return no rows": lambda n: [("insert_row", n, [])],
+    "posts that answer nothing": lambda n: [("post_status", n, None)],
+    "a poll over HTTP": lambda n: [("http_post", "/job", f"{n}% done")],
+    "a mailbox that fills": lambda n: [("email_search", "unread", {"id": n})],
     "moving files in silence": lambda n: [("Bash", f"mv {n} old/", "")],
     "edit and retest": lambda n: [("edit", n, "ok"), ("test", "all", "1 failed", True)],
     "silent edit and retest": lambda n: [("bash", f"sed {n}", ""), ("bash", "pytest", "1 failed", True)],
@@ -116,7 +120,7 @@ HEALTHY = {
     "keys on a changing screen": lambda n: [("send_keys", "down", f"line {n}")],
     "the next like": lambda n: [("like", None, None)],
     "likes between looks at the feed": lambda n: [("feed", "home", "ok"), ("like", None, None)],
-    "a look, a change and two more looks": lambda n: [("ls", ".", "a"), ("touch", n, "ok"), ("ls", ".", "a")],
+    "a look before and after each change": lambda n: [("ls", ".", "a"), ("touch", n, "ok"), ("ls", ".", "a")],
 }
 
 
@@ -283,3 +287,26 @@ def test_a_coding_client_may_watch_a_background_job_but_not_for_ever(kind, args)
 def test_an_empty_list_in_a_wrapper_is_nothing_found(kind, result, verdict):
     sim = Simulation()
     assert [sim.call(kind, n, result) for n in range(10)][-1] == verdict
+
+
+def test_a_bot_that_starts_on_a_quiet_night_is_refused_once_and_never_stopped():
+    sim = Simulation()
+    rounds = [({sim.call("search", topic, []) for topic in range(20)}, sim.wait(300))[0] for _ in range(50)]
+    assert rounds == [{"allow", "deny"}] + [ALLOWED] * 49
+
+
+def test_work_that_reports_no_result_ends_a_dry_spell(either):
+    sim, run = either
+    for n in range(50):
+        assert [sim.call("search", n, [], run=run), word(sim.act("like", n, run))] == ["allow", "allow"]
+
+
+def test_many_conversations_that_are_each_refused_once_do_not_trip_the_server():
+    sim = Simulation()
+    runs = [sim.begin() for _ in range(100)]
+    assert [{sim.call("read", "a", run=run) for run in runs} for _ in range(3)] == [ALLOWED, ALLOWED, {"deny"}]
+
+
+def test_a_shell_that_prints_an_empty_list_has_found_nothing():
+    sim = Simulation()
+    assert [sim.call("Bash", f"curl usage?day={n}", []) for n in range(10)][-1] == "deny"

@@ -4,6 +4,7 @@ import click
 
 from killcord.cli.options import Target, echo_json, json_option, targeted
 from killcord.config.load import load
+from killcord.errors import KillcordError
 from killcord.text import plain
 from killcord.units import dollars, moment, quantity
 
@@ -18,7 +19,7 @@ _VERBS = {"trip": "TRIP", "stop": "stop", "deny": "refuse", "wait": "hold", "war
 def replay(target: Target, as_json: bool, against: str | None, journal: str | None) -> None:
     """Show what a config would have done to past runs.
 
-    JOURNAL is a state folder, its journal folder or one file of it; the default is this agent's. Nothing is changed.
+    JOURNAL is a state folder, its journal folder or a file of its records; the default is this agent's. Nothing is changed.
     """
     from killcord.tuning.journal import PastJournal
     from killcord.tuning.replayer import Replayer
@@ -29,6 +30,8 @@ def replay(target: Target, as_json: bool, against: str | None, journal: str | No
     for batch in past.batches("Replaying"):
         replayer.feed(batch)
     result = replayer.result
+    if not result.records:
+        raise KillcordError(f"{journal or past.path} holds no journal records. Give the agent's state folder.")
     if past.damage:
         click.echo(f"killcord: warning: {past.damage}. It was skipped.", err=True)
     if as_json:

@@ -6,15 +6,24 @@ from typing import Literal
 
 from killcord.engine.records import Done, Step
 
-Role = Literal["read", "send", "write", "unknown"]
+Role = Literal["read", "write", "send", "conduit", "unknown"]
 
-# The first role with a word in the kind's name wins, so `get_message` reads and `send_keys` is no message.
-_WORDS: dict[Role, str] = {
-    "read": "get read list search find query fetch lookup look poll check status wait watch receive next grep glob",
-    "write": "write edit patch save store put set update insert append add delete remove move rename copy mkdir upload"
-    " click type key keys input scroll bash sh shell exec execute run command cmd terminal request log sleep",
-    "send": "send post reply publish notify tweet email mail sms dm message comment like follow charge pay create",
-}
+# A conduit, such as a shell, carries anything. The first row with a word of the kind's name decides, and within a row
+# the first such word: `send_keys` is a conduit, `post_status` sends, and `email_search` reads.
+_ROWS: tuple[dict[Role, str], ...] = (
+    {"conduit": "keys input stdin request http rpc"},
+    {
+        "read": "get read list search find query fetch lookup poll check wait watch receive grep glob",
+        "write": "write edit patch save store put set update insert append add delete remove move rename copy mkdir"
+        " upload mark click type press scroll sleep",
+        "send": "send post reply publish notify create like follow charge pay",
+    },
+    {
+        "read": "status next",
+        "send": "tweet email mail sms dm message comment",
+        "conduit": "bash sh shell exec execute run command cmd terminal python",
+    },
+)
 _NAMED_ID = r"""(?:(?<![A-Za-z])(?i:id|sid|uuid)|(?<=[a-z])I[dD])\\?["']?[:= ]+\\?["']?[\w.@<>+/=-]+"""
 _UUID = r"[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){4}[0-9a-fA-F]{8}"
 _WRAPPED_NOTHING = re.compile(r"""["{]+(?:\\?"\w+\\?": ?(?:\[]|0|null|true|false),? ?)+}"?""")
@@ -29,8 +38,9 @@ _GIST_CHARS = 80  # Ids differ in length, and so does what the preview has room 
 
 @lru_cache(maxsize=1024)
 def role(kind: str) -> Role:
-    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", kind.rpartition("__")[2])}
-    return next((name for name, known in _WORDS.items() if not words.isdisjoint(known.split())), "unknown")
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", kind.rpartition("__")[2])]
+    found = (name for row in _ROWS for word in words for name, known in row.items() if word in known.split())
+    return next(found, "unknown")
 
 
 def is_watching(step: Step) -> bool:
@@ -38,12 +48,12 @@ def is_watching(step: Step) -> bool:
 
 
 def found_nothing(done: Done) -> bool:
-    """An empty list always means that; a function that returns None has seldom looked for anything."""
-    if not done.empty:
-        return role(done.kind) == "read" and bool(_WRAPPED_NOTHING.fullmatch(done.preview))
-    if "[]" in done.preview or role(done.kind) == "read":
-        return True
-    return role(done.kind) == "unknown" and done.preview.strip('"') not in ("null", "None")
+    """Of a tool that is not known to read, less is assumed: a shell is often silent, and a function returns None."""
+    if role(done.kind) == "read":
+        return done.empty or bool(_WRAPPED_NOTHING.fullmatch(done.preview))
+    if role(done.kind) == "unknown":
+        return done.empty and done.preview.strip('"') not in ("null", "None")
+    return role(done.kind) == "conduit" and done.empty and "[]" in done.preview
 
 
 def gist(done: Done) -> str:

@@ -8,10 +8,19 @@ MAX_IN_A_ROW = 20
 MAX_ON_STOPPED_RUN = 10
 
 
+def _is_its_own_affair(run: Run, refused: Refused) -> bool:
+    """The loop rule stops a declared run that persists. Many runs that are each refused once are ignoring nothing."""
+    return not (run.process or run.stopped) and refused.rule.startswith("loop")
+
+
 def _streak(state: State, refused: Refused) -> tuple[Run, str]:
     """Each op has its own streak, so that the model calls between refused tool calls do not end it."""
     run = state.runs[refused.run]
-    return (run, "stop") if run.stopped else (state.runs[state.processes[run.lane]], refused.op)
+    if run.stopped:
+        return run, "stop"
+    if _is_its_own_affair(run, refused):
+        return run, "loop"
+    return state.runs[state.processes[run.lane]], refused.op
 
 
 def is_counted(state: State, refused: Refused, since: float) -> bool:
@@ -23,7 +32,7 @@ def is_counted(state: State, refused: Refused, since: float) -> bool:
 def judge(state: State, refused: Refused) -> Breach | None:
     run, streak = _streak(state, refused)
     allowed = MAX_ON_STOPPED_RUN if run.stopped else MAX_IN_A_ROW
-    if not refused.counted or run.refusals.get(streak, 0) < allowed:
+    if not refused.counted or run.refusals.get(streak, 0) < allowed or _is_its_own_affair(run, refused):
         return None
     if run.stopped:
         return Breach("run:ignored stop", f"the agent ignored {allowed} stops ({run.stopped.reason})", run=run.id)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 
 import click
@@ -13,30 +14,30 @@ from killcord.store.reader import Cursor, segment_path, segments
 
 class PastJournal:
     def __init__(self, path: str) -> None:
-        """`path` is a state folder, its journal folder, or one file of that."""
-        stem = os.path.basename(path).removesuffix(".jsonl")
-        if os.path.isfile(path):
-            self.path = os.path.dirname(os.path.abspath(path))
-            self.segments = [n for n in segments(self.path) if f"{n:08}" == stem]
+        """`path` is a state folder, its journal folder, or one file of records."""
+        self._file = path if os.path.isfile(path) else ""
+        if self._file:
+            self._stand_in = tempfile.TemporaryDirectory()  # The reader takes only folders.
+            os.symlink(os.path.abspath(path), segment_path(self._stand_in.name, 1))
+            self.path = self._stand_in.name
         else:
             self.path = path if segments(path) else os.path.join(path, "journal")
-            self.segments = segments(self.path)
-        if not self.segments:
+        if not segments(self.path):
             raise KillcordError(
                 f"there is no journal at {path}: no file named like journal/00000001.jsonl. Run the agent under "
                 "killcord first, or choose another agent with -c, --name or --state-dir."
             )
-        self._cursor = Cursor(self.path, self.segments[0])
+        self._cursor = Cursor(self.path)
 
     @property
     def damage(self) -> str:
-        return self._cursor.damage
+        return (
+            self._cursor.damage.replace(segment_path(self.path, 1), self._file) if self._file else self._cursor.damage
+        )
 
     def batches(self, label: str) -> Iterator[list[Record]]:
-        size = sum(os.path.getsize(segment_path(self.path, n)) for n in self.segments)
+        size = sum(os.path.getsize(segment_path(self.path, n)) for n in segments(self.path))
         with click.progressbar(length=size, label=label, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
             for batch in self._cursor.batches():
                 yield batch
                 bar.update(self._cursor.offset)
-                if self._cursor.segment >= self.segments[-1]:
-                    return

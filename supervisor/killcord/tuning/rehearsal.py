@@ -148,7 +148,8 @@ class Rehearsal:
             return False
         if plan.behaviour == "flood_of_runs" and report.name == plan.kind:  # It is of the last of them.
             steps = 1
-        # A time ceiling may fire before a slow child has begun its call.
+        if plan.behaviour == "hang":  # On a busy machine the timer may fire before the child has made its note.
+            steps = max(steps, min(report.actions, 1))
         unfinished = [plan.kind] * steps if plan.behaviour == "hang" else []
         return (
             report.actions + report.turns == steps

@@ -11,7 +11,7 @@ from killcord.engine.state import Run, State
 from killcord.engine.verdicts import Breach, Effect
 from killcord.units import from_amount, quantity, to_amount
 
-STOP_ADVICE = "This run has reached its ceiling and is over. Make no more calls; report that the task is unfinished."
+STOP_ADVICE = "This run has been stopped. Make no more calls; report that the task is unfinished."
 
 
 def bounded_run(config: Config, state: State, run: Run) -> Run | None:

@@ -19,7 +19,7 @@ from killcord.engine import answers
 from killcord.engine.loop_memory import Call, LoopMemory
 from killcord.engine.records import Act, Done, Record, Refused, Step
 from killcord.engine.rules import Rule
-from killcord.engine.rules.ceilings import effect_on
+from killcord.engine.rules.ceilings import STOP_ADVICE, effect_on
 from killcord.engine.state import Run, State
 from killcord.engine.verdicts import Breach
 from killcord.text import digest
@@ -34,7 +34,7 @@ POLLS = 60
 IN_FLIGHT = 200
 REFUSALS = 1
 REFUSALS_UNDECLARED = 5  # Such a run may hold many conversations, and stopping it costs more.
-REFUSALS_IN_ONE_TURN = 10
+REFUSALS_UNREAD = 15  # No model has had the chance to act on the advice.
 WAIT_S = 10.0
 WAIT_BEHIND_GATEWAY_S = 30.0  # There, a gap may be a model call that nobody reported.
 
@@ -58,7 +58,6 @@ _ADVICE = {
     f"take a different approach, {_GIVE_UP}",
     "polling": f"You have waited a long time and nothing has changed. Stop polling. Do something else, {_GIVE_UP}",
 }
-_STOP_ADVICE = "This run was going in circles and is over. Make no more calls; report that the task is unfinished."
 
 
 def _checksum(step: Step) -> int:
@@ -128,8 +127,8 @@ class Loops(Rule):
         if self._is_polling(step) or (memory.dry >= KNOWN_ERRORS and self._is_crowded(run)):
             room += POLLS
         if memory.known_errors >= KNOWN_ERRORS + room:
-            reason = f"{step.kind} failed {memory.known_errors} times in a row with errors that it had met before"
-            return self._breach(run, "failing", reason, memory.known_errors + 1, KNOWN_ERRORS + room)
+            reason = f"{step.kind} failed {memory.dry} times in a row, and the same errors kept coming back"
+            return self._breach(run, "failing", reason, memory.dry + 1, memory.dry)
         if memory.dry >= DRY_RESULTS + room:
             name, what = ("failing", "failed") if memory.last_failed else ("empty", "returned nothing")
             reason = f"{step.kind} {what} {memory.dry} times in a row"
@@ -143,15 +142,17 @@ class Loops(Rule):
         is_strict = loops.strict != "off" and name in ("repeat", "cycle", "resend")
         if loops.on_breach == "warn":
             breach.effect, breach.reason = "warn", f"a loop in run {run.id}: {reason}"
-        elif is_strict or refusals >= self._patience(run):
-            breach.effect, breach.advice = effect_on(run, loops.on_breach), _STOP_ADVICE
+        elif is_strict or refusals >= self._patience(run, name):
+            breach.effect, breach.advice = effect_on(run, loops.on_breach), STOP_ADVICE
             breach.reason += f", and the agent kept on after {quantity('refusals', refusals)}" * (not is_strict)
         return (breach,)
 
     @staticmethod
-    def _patience(run: Run) -> int:
-        if run.turns and run.turns == run.loops.refused_in_turn:  # The model has yet to read the advice.
-            return REFUSALS_IN_ONE_TURN
+    def _patience(run: Run, name: str) -> int:
+        is_same_turn = run.turns and run.turns == run.loops.refused_in_turn
+        is_plain_bot = run.process and not run.turns and name == "empty"  # It may just be going through its searches.
+        if is_same_turn or is_plain_bot:
+            return REFUSALS_UNREAD
         return REFUSALS_UNDECLARED if run.process or run.implicit else REFUSALS
 
     def _is_polling(self, step: Step) -> bool:
@@ -173,11 +174,7 @@ class Loops(Rule):
         memory, state = run.loops, self.state
         awake = step.at - state.stepped - state.slept
         if awake - memory.busy_at >= WAIT_S and self._has_waited(step, memory, step.at):
-            memory.news, memory.known_errors, memory.dry = step.n, 0, 0
-            if run.process:  # A service may idle for ever. A declared run is meant to end.
-                memory.refusals = 0
-            else:
-                memory.waits += 1
+            self._note_wait(step, run)
         memory.busy_at, memory.may_retry = awake, False
         if not step.args or step.key or step.approval:
             memory.news = step.n
@@ -198,8 +195,19 @@ class Loops(Rule):
         if len(calls) > _CALLS_KEPT:
             del calls[next(iter(calls))]
         memory.news = step.n
-        if step.kind not in memory.answering and not memory.dry_kinds:  # No result will show whether it helped.
-            memory.waits = memory.refusals = 0
+        if step.kind not in memory.answering:  # No result will show whether it helped, so it is taken to have.
+            self._note_progress(memory)
+
+    @staticmethod
+    def _note_wait(step: Step, run: Run) -> None:
+        memory = run.loops
+        if not run.process:  # A service may idle for ever, but a declared run is meant to end.
+            memory.waits += 1
+        else:
+            memory.refusals = 0
+            if not step.source:  # A bot that rests after each round of searches has shown how long a round is.
+                memory.longest_dry = max(memory.longest_dry, memory.dry)
+        memory.news, memory.known_errors, memory.dry = step.n, 0, 0
 
     def note_done(self, done: Done, run: Run | None) -> None:
         if not run:
