@@ -128,7 +128,7 @@ def measure(kills):
 if __name__ == "__main__":
     found = measure(1000 if FULL else 60)
     row(
-        f"{found['kills']:,} SIGKILLs of the supervisor ({found['allowed']:,} actions, {found['caps reached']} caps hit)",
+        f"{found['kills']:,} SIGKILLs at random ({found['allowed']:,} actions, {found['caps reached']} caps hit)",
         ", ".join(f"{found[fault]} {fault}" for fault in FAULTS),
         target="none",
         met=not any(found[fault] for fault in FAULTS),
