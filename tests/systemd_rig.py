@@ -21,6 +21,7 @@ SYSTEMD = "/lib/systemd/systemd"
 
 # The shell is PID 1, and the namespaces end with it: when its input closes, so even if the tests are killed.
 _BOOT = f"""
+ulimit -c 0
 mount -t tmpfs -o mode=755 tmpfs /run
 mount -t tmpfs -o mode=755 tmpfs /etc/systemd/system
 mount -t cgroup2 cgroup2 /sys/fs/cgroup

@@ -5,9 +5,9 @@ import textwrap
 from typing import get_args
 
 import pytest
+
 from killcord.config import load, tables
 from killcord.config.schema import Config
-
 from rig import ROOT
 
 TABLES = {"Top level": Config} | {f"`{header}`": cls for header, cls in tables.tables()}

@@ -101,10 +101,13 @@ def test_an_agent_that_ignores_sigterm_is_stopped_without_a_lock(rig, systemd):
     assert (systemd.show("Result"), rig.sentinel()) == ("success", None)
 
 
-def test_a_killed_supervisor_comes_back_locked(rig, systemd):
+@pytest.mark.parametrize("signal", ["KILL", "STOP"])
+def test_a_killed_or_frozen_supervisor_comes_back_locked(rig, systemd, signal):
+    if signal == "STOP":
+        (systemd.units / "service.d/impatient.conf").write_text("[Service]\nWatchdogSec=3\n")
     succeed(systemd.killcord("install", *rig.agent(AGENT)))
     tree = start_number(rig, 1)
-    systemd.kill(systemd.show("MainPID"))
+    systemd.kill(systemd.show("MainPID"), signal)
     wait_for(lambda: (systemd.show("NRestarts"), systemd.show("ActiveState")) == ("1", "active"), "a new supervisor")
     assert rig.sentinel()["rule"].startswith("supervisor")
     assert not any(map(systemd.is_alive, tree))

@@ -8,10 +8,10 @@ import subprocess
 import sys
 
 import pytest
-from telegram_server import TelegramServer
 
 from killcord.cli.init import PRESETS
 from rig import ROOT, need, wait_for
+from telegram_server import TelegramServer
 
 
 @pytest.fixture
@@ -151,6 +151,15 @@ def test_check_without_a_config_says_how_to_get_one(rig, config):
 def test_check_warns(rig, text, warning):
     rig.config(text)
     assert warning in " ".join(rig.json("check")["warnings"])
+
+
+def test_check_warns_of_a_bot_that_reports_nothing(rig, config):
+    rig.cli("init", "social-bot")
+    (rig.work / "bot.py").write_text("print('posting')")
+    (warning,) = rig.json("check")["warnings"]
+    assert "nothing will feed the limits on actions." in warning
+    (rig.work / "bot.py").write_text("import agent_shim")
+    assert rig.json("check")["warnings"] == []
 
 
 def test_check_knows_what_is_in_force_and_what_fed_it(rig):

@@ -1,10 +1,11 @@
 import os
+import shlex
 
 import click
 
 from killcord.cli.options import Target, echo_json, json_option, targeted
 from killcord.config.describe import bounds, changes
-from killcord.config.review import idle_bounds, missing_commands
+from killcord.config.review import idle_bounds, missing_commands, silent_scripts
 from killcord.config.schema import Config
 from killcord.errors import EXIT_ERROR, KillcordError
 from killcord.store import enforced, sentinel
@@ -21,8 +22,6 @@ def check(target: Target, as_json: bool, send_test: bool) -> int:
 
     Exits 125 if the config is wrong or a test alert fails. Warnings leave the status at 0.
     """
-    import shlex
-
     from killcord.insight.terminal import heading, items
 
     folder = target.folder()
@@ -83,6 +82,8 @@ def _warnings(config: Config, folder: StateFolder, in_force: Config | None) -> l
         found.append(f"it is locked, and will not start until you run: {folder.command('resume')}")
     if in_force:  # What has really fed each bound is known only from a start.
         found += [f"nothing has fed the {line}" for line in read_status(folder, in_force).unfed]
+    else:
+        found += silent_scripts(config)
     return found
 
 

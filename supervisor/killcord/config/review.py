@@ -1,5 +1,6 @@
 """What is legal in a config but will not do what its author hopes, as far as can be told before a start."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -7,14 +8,18 @@ import shutil
 from killcord.config.describe import bounds
 from killcord.config.schema import Config
 from killcord.patterns import matcher
+from killcord.proxy.wiring import is_wanted
 
+_MAX_SCRIPT_BYTES = 16 << 20
+_INTERPRETER = re.compile(r"python[\d.]*|(ba|z)?sh|node|ruby")
 _SCRIPT = re.compile(r"[^-\s]\S*\.(py|sh|js|mjs|ts|rb)")
 _PLAIN_GROUP = re.compile(r"(?<!\\)\([\w ]+\)(?![*+?{])")
 
 
 def missing_commands(config: Config) -> list[str]:
     found = []
-    for program, *args in filter(None, (lane.command for lane in config.lanes)):
+    for command in filter(None, (lane.command for lane in config.lanes)):
+        program = command[0]
         path = os.path.join(config.workdir, program)
         if "/" not in program and not shutil.which(program):
             fix = "Put each word in its own quotes." if " " in program else "Install it, or give its full path."
@@ -22,9 +27,8 @@ def missing_commands(config: Config) -> list[str]:
         elif "/" in program and not shutil.which(path):
             fix = "Make it executable with chmod +x." if os.path.isfile(path) else "Check `command`."
             found.append(f"the command {path} cannot be run. {fix}")
-        elif args and _is_interpreter(program) and _SCRIPT.fullmatch(args[0]):
-            script = os.path.join(config.workdir, args[0])
-            found += [] if os.path.exists(script) else [f"the script {script} does not exist. Check `command`."]
+        elif (script := _script(command, config.workdir)) and not os.path.exists(script):
+            found.append(f"the script {script} does not exist. Check `command`.")
     return found
 
 
@@ -50,5 +54,28 @@ def idle_bounds(config: Config) -> list[str]:
     return found
 
 
-def _is_interpreter(program: str) -> bool:
-    return bool(re.fullmatch(r"python[\d.]*|(ba|z)?sh|node|ruby", os.path.basename(program)))
+def silent_scripts(config: Config) -> list[str]:
+    """A guess from the agent's source, for want of a run that would show what it reports."""
+    needs = []
+    if not is_wanted(config):  # The proxy sees an agent's tool calls for it.
+        own_limits = (limit for limit in config.limits if not limit.built_in)
+        needs += ["limits on actions"] * any(limit.count == "actions" for limit in own_limits)
+        needs += ["quiet hours"] * any(hours.on_breach != "sleep" for hours in config.quiet_hours)
+    needs += ["approvals"] * bool(config.approval.rules) + ["declared runs"] * (config.run.unit == "declared")
+    found = []
+    for script in filter(os.path.isfile, dict.fromkeys(_script(lane.command, config.workdir) for lane in config.lanes)):
+        with contextlib.suppress(OSError), open(script, "rb") as source:
+            if needs and not re.search(rb"(?i)agent_shim|killcord", source.read(_MAX_SCRIPT_BYTES)):
+                found.append(
+                    f"{script} never mentions agent_shim or killcord. Unless something that it calls does, nothing "
+                    f'will feed the {", ".join(needs)}. Call agent_shim.act("reply") before each action, for example.'
+                )
+    return found
+
+
+def _script(command: tuple[str, ...], workdir: str) -> str:
+    """The path of the file in `python bot.py`, or "" for another shape of command."""
+    is_script = (
+        len(command) > 1 and _INTERPRETER.fullmatch(os.path.basename(command[0])) and _SCRIPT.fullmatch(command[1])
+    )
+    return os.path.join(workdir, command[1]) if is_script else ""
