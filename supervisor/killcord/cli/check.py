@@ -5,9 +5,9 @@ import click
 
 from killcord.cli.options import Target, echo_json, json_option, targeted
 from killcord.config.describe import bounds, changes
-from killcord.config.review import idle_bounds, missing_commands, silent_scripts
 from killcord.config.schema import Config
 from killcord.errors import EXIT_ERROR, KillcordError
+from killcord.insight.review import idle_bounds, missing_commands, silent_scripts
 from killcord.store import enforced, sentinel
 from killcord.store.folder import StateFolder
 from killcord.text import mask, plain

@@ -53,7 +53,7 @@ def install(
     It starts now, with your PATH. Installing again replaces the service and restarts it. It takes the bounds and the
     command that `run` takes.
     """
-    from killcord.config.review import missing_commands
+    from killcord.insight.review import missing_commands
     from killcord.service.plan import adopt_account, make_plan
 
     if run_as and not system:
