@@ -12,6 +12,7 @@ import pytest
 from rig import need
 
 COMMAND = ["--", sys.executable, "-c", "pass"]
+SYSTEM = ["--system", "--run-as", "daemon"]
 
 
 def printed(rig, *args, **options):
@@ -62,7 +63,7 @@ def test_a_launchd_job_has_an_interval_and_is_not_kept_alive(rig):
 
 def test_a_daemon_has_its_user_and_that_users_home(rig):
     (rig.work / "killcord.toml").write_text('name = "bot"')
-    job = plist(rig, "--system", "--run-as", "daemon", *COMMAND)
+    job = plist(rig, *SYSTEM, *COMMAND)
     home = os.path.expanduser("~daemon")
     assert (job["UserName"], job["EnvironmentVariables"]["HOME"]) == ("daemon", home)
     assert any(word.startswith(f"--state-dir={home}") for word in job["ProgramArguments"])
@@ -102,7 +103,7 @@ def test_launchctl_is_retried_while_the_old_job_unloads(rig, calls):
     assert not path.exists()
 
 
-@pytest.mark.parametrize("flags", [[], ["--system"], ["--every", "90m"], ["--system", "--every", "1d"]])
+@pytest.mark.parametrize("flags", [[], SYSTEM, ["--every", "90m"], [*SYSTEM, "--every", "1d"]])
 def test_systemd_finds_no_fault_in_the_units(rig, flags):
     need(shutil.which("systemd-analyze"), "systemd is not installed")
     rig.config('stop_grace = "2m"')

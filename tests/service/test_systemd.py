@@ -53,7 +53,7 @@ def succeed(done):
 
 
 def test_a_trip_keeps_the_agent_down_until_the_sentinel_is_deleted(rig, systemd):
-    assert "It is running." in succeed(systemd.killcord("install", *rig.agent(AGENT)))
+    assert "It has been started." in succeed(systemd.killcord("install", *rig.agent(AGENT)))
     assert (systemd.show("ActiveState"), systemd.show("UnitFileState")) == ("active", "enabled")
     supervisor = systemd.show("MainPID")
     tree = start_number(rig, 1)

@@ -78,7 +78,7 @@ def install(
     is_locked = bool(sentinel.find(folder.path))
     if as_json:
         return echo_json({"name": config.name, "files": list(map(str, files)), "locked": is_locked})
-    state = f"It runs now, and every {span(plan.every_s)}." if plan.every_s else "It is running."
+    state = f"It runs now, and every {span(plan.every_s)}." if plan.every_s else "It has been started."
     if is_locked:
         state = f"It is locked, so the agent stays down until you run: {folder.command('resume')}"
     lines = [*(f"Wrote {path}" for path in files), state, f"Its state: {folder.command('status')}"]
