@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from killcord.engine.records import AnyRecord, Held, Released, Stopped
+from killcord.engine.records import Act, AnyRecord, Held, Released, Stopped, Turn
 from killcord.tuning.replayer import Replayer
 from simulation import Simulation
 
@@ -107,3 +107,14 @@ def test_the_command_replays_a_real_journal_and_changes_nothing(rig):
     assert (loose["fired"], loose["newly_allowed"]) == ([], 1)
     assert "no journal at nowhere" in rig.cli("replay", "nowhere").stderr
     assert rig.records() == before
+
+
+def test_steps_that_were_counted_apart_are_not_merged():
+    sim = Simulation()
+    for source in ("", "proxy"):
+        sim.engine.emit(Turn(kind="model", run=sim.process, source=source), sim.now)
+        sim.engine.emit(Act(kind="read", run=sim.process, source=source, args="same"), sim.now)
+    assert [replayed(sim, f"run.{count} = 1").fired[0].rule for count in ("turns", "actions")] == [
+        "run:turns",
+        "run:actions",
+    ]

@@ -9,11 +9,13 @@ from decimal import Decimal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from killcord.config.schema import Config
+from killcord.config.schema import Alerts, Config
 from killcord.engine import records
 from killcord.engine.engine import Engine
 from killcord.engine.records import Act, Begin, Done, End, Record, Refused, Step, Stopped, Trip, Turn
 from killcord.engine.sightings import Sightings
+from killcord.engine.state import State
+from killcord.engine.twins import Twins
 from killcord.engine.verdicts import Allow, Begun, Breach, Hold, Refusal, Terms, Verdict
 from killcord.errors import RequestError
 
@@ -63,18 +65,25 @@ class _SameNumbers(Engine):
         self.apply(record)
 
 
-class _SeenOnce(Sightings):
-    """The journal already has each call once."""
+class _EachCallOnce(Sightings):
+    """Second reports of a call never reached the journal, so whatever is there stands for itself."""
 
-    def note(self, step: Step) -> None:
+    def first_report(self, step: Step, config: Config, state: State) -> None:
+        return None
+
+
+class _EachTurnOnce(Twins):
+    def note(self, turn: Turn) -> None:
         pass
 
 
 class Replayer:
     def __init__(self, config: Config) -> None:
         self.result = Result()
-        self.engine = _SameNumbers(replace(config, rhythm_warning=False))
-        self.engine.sightings, self.state = _SeenOnce(), self.engine.state
+        # Neither of these is a bound, and leaving them out is quicker.
+        self.engine = _SameNumbers(replace(config, rhythm_warning=False, alerts=Alerts(baseline=False)))
+        self.state = self.engine.state
+        self.engine.sightings, self.engine.twins = _EachCallOnce(), _EachTurnOnce(self.state)
         self._is_timed = bool(config.run.time or config.run.call_time or config.run.call_time_by_kind)
         self._firings: dict[tuple[str, str], Firing] = {}
         self._cut_runs: dict[str, bool] = {}  # Whether leaving the run out is a saving, as opposed to a delay.
@@ -257,7 +266,7 @@ class Replayer:
                     self.result.stops.append(record)
             elif isinstance(record, Refused) and record.verdict == "deny":
                 self._count(record.rule, "deny", record.at, record.run, record.reason)
-            elif isinstance(record, records.Notice) and not record.rule.endswith((":80%", ":held")):
+            elif isinstance(record, records.Notice) and _is_breach(record.rule):
                 self._count(record.rule, "warn", record.at, record.run, record.text)
         self.engine.outbox.clear()
 
@@ -267,6 +276,10 @@ class Replayer:
         else:
             self._firings[rule, effect] = Firing(rule, effect, at, run, reason, at)
             self.result.fired.append(self._firings[rule, effect])
+
+
+def _is_breach(notice: str) -> bool:
+    return notice.startswith(("limit", "quiet_hours", "run", "loop")) and not notice.endswith((":80%", ":held"))
 
 
 def _add_spend(totals: Totals, done: Done) -> None:
