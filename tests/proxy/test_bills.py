@@ -2,15 +2,18 @@
 
 import itertools
 import json
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
+from genai_prices import Usage
+from genai_prices.data_snapshot import get_snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
 from killcord.proxy.apis import Anthropic, Chat, Gemini, Responses, api_for
 from killcord.proxy.bills import Bills
-from killcord.proxy.prices import Prices
+from killcord.proxy.prices import Prices, _total
 from killcord.proxy.prompt import Prompt
 from killcord.proxy.refusals import is_suspension
 from killcord.proxy.tap import Tap
@@ -62,6 +65,18 @@ PLAIN = {"prompt_tokens": M, "completion_tokens": 0}
 def test_the_bill_follows_the_providers_rules(api, model, data, usd):
     bill = bill_for(api, model, data)
     assert (bill.usd, bill.warnings) == (Decimal(usd), {})
+
+
+def test_the_quick_sum_agrees_with_genai_prices_for_every_model_in_its_table():
+    now, checked = datetime.now(UTC), 0
+    for sent in (9000, 900_000):
+        counts = {"input": sent, "cache_read": 4001, "cache_write": 303, "output": 77, "output_reasoning": 20}
+        usage = Usage(**{f"{kind}_tokens": count for kind, count in counts.items()})
+        for model in (model for provider in get_snapshot().providers for model in provider.models):
+            rates = model.get_prices(now)
+            assert _total(rates, usage) == rates.calc_price(usage)["total_price"], model.id
+            checked += 1
+    assert checked > 2000
 
 
 def test_openrouter_is_believed_about_its_own_price():

@@ -49,6 +49,16 @@ def test_each_tool_call_counts_once_however_often_the_history_is_sent(metered, a
     assert seen_calls(agent.rig) == expected
 
 
+@pytest.mark.parametrize("api", APIS)
+def test_a_repeated_call_is_paired_with_its_own_result(metered, api):
+    agent = metered(lambda seen: Call("poll", {}, f"id{seen.number}"))
+    history = []
+    for number in range(4):
+        agent.call(api, history=history)
+        history += exchange(api, [Call("poll", {}, f"id{number}")], f"state {number}")
+    assert seen_calls(agent.rig) == [("poll", {}, f"state {number}") for number in range(3)]
+
+
 def test_calls_are_recognised_however_the_client_sends_them_back(metered):
     agent = metered(lambda seen: Call("read", {"n": seen.number}, "call_0"))
     agent.call("responses")

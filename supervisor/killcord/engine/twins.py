@@ -26,16 +26,26 @@ class Twins:
             self._reported.append(turn)
 
     def find(self, seen: Step, now: float) -> Turn | None:
-        """The oldest open turn that a call through the proxy could be."""
+        """The turn that a call through the proxy names, or else the oldest open one that it could be."""
         reported, state = self._reported, self.state
         while reported and (reported[0].n not in state.open or now - reported[0].at > _CALL_FOLLOWS_WITHIN_S):
             reported.popleft()
+        if seen.call:
+            named = state.open.get(int(seen.call)) if seen.call.isdecimal() else None
+            return named if isinstance(named, Turn) and self._is_free(named, seen) else None
         for turn in reported:
-            is_open = turn.n in state.open and turn.run in state.runs and turn.n not in self._taken_over
             is_same_model = turn.kind in seen.kind or seen.kind in turn.kind  # One may be `openai/gpt-4o`, or empty.
-            if is_open and is_same_model and turn.lane == seen.lane:
+            if is_same_model and self._is_free(turn, seen) and self._may_share_run(turn, seen):
                 return turn
         return None
+
+    def _is_free(self, turn: Turn, seen: Step) -> bool:
+        is_open = turn.n in self.state.open and turn.run in self.state.runs
+        return is_open and not turn.source and turn.lane == seen.lane and turn.n not in self._taken_over
+
+    def _may_share_run(self, turn: Turn, seen: Step) -> bool:
+        """A request that has been held already carries its process's run, which names nothing."""
+        return seen.run in ("", turn.run, self.state.processes.get(seen.lane))
 
     def still_binding(self, found: list[Breach], own: Turn) -> list[Breach]:
         """The turn has been counted already, and must not wait for its own reservation."""

@@ -56,7 +56,8 @@ class Bills:
                 f"a call to {bill.model or 'a model'} ended without reporting its usage, so it was charged a cautious "
                 "estimate. The agent may have interrupted it, or the provider cut it short."
             )
-        context = {key: str(reply.usage.get(key) or reply.tier) for key in ("speed", "service_tier")}
+        tiers = {"speed": reply.usage.get("speed"), "service_tier": reply.usage.get("service_tier") or reply.tier}
+        context = {key: str(value) for key, value in tiers.items() if value}
         cost = self.prices.cost(usage, (bill.model, prompt.model), origin, context)
         bill.input_tokens, bill.output_tokens, bill.usd = int(usage.input_tokens), int(usage.output_tokens), cost.usd
         if origin == "https://openrouter.ai" and _is_amount(reply.usage.get("cost")) and not reply.usage.get("is_byok"):

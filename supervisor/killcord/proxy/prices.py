@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from genai_prices import Usage
 from genai_prices.data_snapshot import get_snapshot
-from genai_prices.types import ModelInfo, ModelPrice
+from genai_prices.types import ModelInfo, ModelPrice, calc_unit_price
 from msgspec import Struct
 
 from killcord.config.schema import Price, matches
@@ -18,6 +18,15 @@ from killcord.proxy.apis import MALFORMED, Api
 CAUTIOUS = Price((), Decimal(15), Decimal(75), cache_read=Decimal("1.5"), cache_write=Decimal("18.75"))
 
 _TABLE = get_snapshot()
+_MILLION = 10**6
+_KINDS = ("input", "output", "cache_read", "cache_write")
+_PLAIN_COUNTS = {f"{kind}_tokens" for kind in (*_KINDS, "output_reasoning")}
+# The last three apply only to counts that are not plain.
+_PLAIN_RATES = {f"{kind}_mtok" for kind in _KINDS} | {
+    "cache_write_1h_mtok",
+    "web_searches_kcount",
+    "storage_searches_kcount",
+}
 
 
 class Cost(Struct, frozen=True):
@@ -79,11 +88,22 @@ class Prices:
         """`models` are the names that the call goes by, best first. `context` picks fast or priority rates."""
         found = self._find(models, origin)
         rates = found.get_prices(datetime.now(UTC), context) if isinstance(found, ModelInfo) else found
-        rates = rates or _as_model(CAUTIOUS)
-        try:
-            usd = rates.calc_price(usage)["total_price"]
-        except ValueError:  # Its parts do not add up, so it earns no discount.
-            usd = rates.calc_price(Usage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens))[
-                "total_price"
-            ]
-        return Cost(usd, found is not None)
+        return Cost(_total(rates or _as_model(CAUTIOUS), usage), found is not None)
+
+
+def _total(rates: ModelPrice, usage: Usage) -> Decimal:
+    """Plain text is summed here, because the library's general method would be a quarter of the proxy's time."""
+    counts, listed = vars(usage), vars(rates)
+    sent, read, written = (counts.get(f"{kind}_tokens", 0) for kind in ("input", "cache_read", "cache_write"))
+    if read + written > sent:  # Its parts do not add up, so it earns no discount.
+        read = written = 0
+    elif not _PLAIN_COUNTS.issuperset(key for key in counts if counts[key]) or not _PLAIN_RATES.issuperset(listed):
+        with contextlib.suppress(ValueError):
+            return rates.calc_price(usage)["total_price"]
+    parts = {"input": sent - read - written, "cache_read": read, "cache_write": written}
+    usd = calc_unit_price(listed.get("output_mtok"), counts.get("output_tokens"), sent, _MILLION)
+    for kind, count in parts.items():
+        if count:
+            rate = listed.get(f"{kind}_mtok")
+            usd += calc_unit_price(listed.get("input_mtok") if rate is None else rate, count, sent, _MILLION)
+    return usd

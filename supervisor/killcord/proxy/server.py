@@ -170,7 +170,10 @@ async def _relay(
     read: Callable[[bytes, bool], Awaitable[bytes]] | None = None,
 ) -> web.StreamResponse:
     """Passes each piece on as it arrives."""
-    response = web.StreamResponse(status=answer.status, headers=reply_headers(answer, is_changed=is_changed))
+    headers = reply_headers(answer, is_changed=is_changed)
+    if read and answer.content.is_eof() and not answer.content.exception():  # It is all here, so one write will do.
+        return web.Response(status=answer.status, headers=headers, body=await read(await answer.read(), True))
+    response = web.StreamResponse(status=answer.status, headers=headers)
     async with answer:
         try:
             await response.prepare(request)

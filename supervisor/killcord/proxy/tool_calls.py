@@ -43,10 +43,11 @@ class Outstanding:
                 asked = message
                 break
             later.insert(0, message)
-            if calls and not self._is_waiting_for(calls[0]):
+            if calls and not self._is_waiting_for(calls[0].id):
                 break  # Responses has no message round its calls, so this is where its history begins.
         results = [result for message in later for result in prompt.api.results_in(message)]
-        for result in results:
+        # If the client has kept the ids, a result with any other id is an old one.
+        for result in [it for it in results if it.id and self._is_waiting_for(it.id)] or results:
             echo = next((it for it in echoed if it.id == result.id and result.name in ("", it.name)), None)
             if echo:
                 echoed.remove(echo)
@@ -56,8 +57,8 @@ class Outstanding:
         if not results and asked:
             pairs += self._quoted(str(asked.get("content")), later)
 
-    def _is_waiting_for(self, echo: ToolCall) -> bool:
-        return any(call.id == echo.id for call in reversed(self._calls))
+    def _is_waiting_for(self, id: str) -> bool:
+        return any(call.id == id for call in reversed(self._calls))
 
     def _match(self, id: str, echo: ToolCall | None) -> ToolCall | None:
         """Some servers reuse ids or give none, and some clients rewrite ids or arguments. Either sign will do."""

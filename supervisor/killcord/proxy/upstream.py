@@ -23,6 +23,7 @@ _NOT_SENT = _HOP_BY_HOP | {
     "content-encoding",
     "x-killcord-run",
     "x-killcord-run-id",
+    "x-killcord-turn-id",
 }
 _CONNECT_WITHIN_S = 60
 
