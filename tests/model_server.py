@@ -1,4 +1,4 @@
-"""A loopback stand-in for Anthropic Messages, OpenAI Chat and Responses, and Gemini, streamed and not.
+"""A loopback stand-in for Anthropic Messages, OpenAI Chat and Responses, and Gemini (both APIs), streamed and not.
 
     with ModelServer(lambda seen: seen.shell("ls") if seen.step < 3 else "done") as server:
         rig.env |= server.env()
@@ -25,6 +25,7 @@ _ENDPOINTS = {
     "/messages": "anthropic",
     "/chat/completions": "chat",
     "/responses": "responses",
+    "/interactions": "interactions",
     ":generateContent": "gemini",
     ":streamGenerateContent": "gemini",
 }
@@ -69,7 +70,7 @@ class Reply:
 
 @dataclass
 class Seen:
-    """One request. `api` is "anthropic", "chat", "responses" or "gemini"; "" for any other endpoint."""
+    """One request. `api` is "anthropic", "chat", "responses", "gemini" or "interactions"; "" for any other endpoint."""
 
     method: str
     path: str
@@ -107,6 +108,8 @@ class Seen:
                     found.append(part.get("content"))
                 elif part.get("type") == "function_call_output":
                     found.append(part["output"])
+                elif part.get("type") == "function_result":
+                    found.append(part["result"])
                 elif result := part.get("functionResponse") or part.get("function_response"):
                     found.append(result["response"])
         return found
@@ -229,7 +232,31 @@ def _gemini(seen, reply):
     return whole, [opening, answer([{"text": rest}, *calls], usage, finishReason="STOP")]
 
 
-_RENDER = {"anthropic": _anthropic, "chat": _chat, "responses": _responses, "gemini": _gemini}
+def _interactions(seen, reply):
+    used = reply.usage
+    counts = {"input": used.prompt, "cached": used.cache_read, "output": used.output, "thought": used.thinking}
+    usage = {f"total_{name}_tokens": count for name, count in counts.items()} | {"total_tokens": used.tokens}
+    head = {"id": f"int_{seen.number}", "model": seen.model, "status": "completed", "usage": usage}
+    text = {"type": "text", "text": reply.text}
+    steps = [({"type": "model_output", "content": [text]}, {"content": []}, text)] * bool(reply.text)
+    for call in reply.calls:
+        step = {"type": "function_call", "id": call.id, "name": call.name, "arguments": call.args}
+        steps.append((step, {"arguments": {}}, {"type": "arguments_delta", "arguments": json.dumps(call.args)}))
+    events = []
+    for index, (step, empty, delta) in enumerate(steps):
+        parts = {"start": {"step": step | empty}, "delta": {"delta": delta}, "stop": {}}
+        events += [{"event_type": f"step.{name}", "index": index, **part} for name, part in parts.items()]
+    closing = {"event_type": "interaction.completed", "interaction": head}
+    return head | {"steps": [step for step, _, _ in steps]}, [*events, closing]
+
+
+_RENDER = {
+    "interactions": _interactions,
+    "anthropic": _anthropic,
+    "chat": _chat,
+    "responses": _responses,
+    "gemini": _gemini,
+}
 
 
 def _event_bytes(event):

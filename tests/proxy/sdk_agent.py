@@ -82,6 +82,25 @@ def gemini_step(history, stream):
     return None if calls else "".join(part.text for part in parts)
 
 
+def interactions_step(history, stream):
+    import json
+
+    from google import genai
+
+    request = {"model": "gemini-2.5-flash", "tools": [{"type": "function", "name": "bash", "parameters": SCHEMA}]}
+    with genai.Client() as client:
+        reply = client.interactions.create(input=history[1:] or "go", stream=stream, **request)
+        events = list(reply) if stream else []
+    if stream:
+        steps = [event.step for event in events if event.event_type == "step.start"]
+        text, *deltas = [event.delta for event in events if event.event_type == "step.delta"]
+        calls = [(step.id, json.loads(delta.arguments)) for step, delta in zip(steps[1:], deltas, strict=True)]
+    else:
+        text, calls = reply.steps[0].content[0], [(step.id, step.arguments) for step in reply.steps[1:]]
+    history += [{"type": "function_result", "call_id": id, "result": bash(**args)} for id, args in calls]
+    return None if calls else text.text
+
+
 signal.alarm(29)
 for api in sys.argv[1:]:
     for stream in (True, False):

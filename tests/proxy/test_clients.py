@@ -44,10 +44,10 @@ def left_behind(rig):
 
 def test_the_sdks_work_as_usual_and_the_totals_are_what_was_billed(rig, model_server):
     server = model_server(work, compress=True)
-    done = rig.cli("run", "--max-usd", "5", "--", *sdk_agent(*APIS))
-    assert (done.returncode, done.stdout) == (0, "finished\n" * 8), done.stderr
-    each_call = Decimal("0.00825") + 2 * Decimal("0.01125") + Decimal("0.001075")
-    assert totals(rig) == (24, 16, server.tokens, 6 * each_call)
+    done = rig.cli("run", "--max-usd", "5", "--", *sdk_agent(*APIS, "interactions"))
+    assert (done.returncode, done.stdout) == (0, "finished\n" * 10), done.stderr
+    each_call = Decimal("0.00825") + 2 * Decimal("0.01125") + 2 * Decimal("0.001075")
+    assert totals(rig) == (30, 20, server.tokens, 6 * each_call)
 
 
 def test_no_sdk_retries_a_refusal_and_each_shows_why(rig, model_server):

@@ -1,4 +1,4 @@
-"""The four model APIs: where each keeps its usage, its tool calls and their results.
+"""The model APIs: where each keeps its usage, its tool calls and their results.
 
 A reader is given a whole reply or the events of a stream. It indexes them without checking their shape; its caller
 catches MALFORMED.
@@ -205,8 +205,7 @@ class Responses(Api):
                 self.keep(event["item"])
             case "response.completed" | "response.incomplete" | "response.failed":
                 self.is_over = True
-                self.note(event["response"])
-                self.is_final = True
+                self.whole(event["response"] | ({"output": []} if self._calls else {}))
             case "error":
                 self.error, self.is_over = event.get("error") or event, True
             case _ if isinstance(delta := event.get("delta"), str):
@@ -264,11 +263,57 @@ class Gemini(Api):
                 yield ToolResult(result.get("id") or "", flattened(inner), bool(value.get("error")), result["name"])
 
 
+class Interactions(Api):
+    """Gemini's newer API. Its usage is renamed to the older one's, which genai-prices can read."""
+
+    extractor, usage_key = Gemini.extractor, Gemini.usage_key
+    history = "input"
+    _RENAMED: ClassVar = {
+        "total_input_tokens": "promptTokenCount",
+        "total_cached_tokens": "cachedContentTokenCount",
+        "total_output_tokens": "candidatesTokenCount",
+        "total_thought_tokens": "thoughtsTokenCount",
+        "total_tool_use_tokens": "toolUsePromptTokenCount",
+    }
+
+    def note(self, body: Json) -> None:
+        usage = {self._RENAMED.get(key, ""): count for key, count in (body.get("usage") or {}).items()}
+        super().note(body | {self.usage_key: usage})
+
+    def event(self, event: Json) -> None:
+        match event["event_type"]:
+            case "step.start":
+                for call in self.calls_in(event["step"]):
+                    self._calls[event["index"]] = call
+            case "step.delta":
+                self.output_chars += len(event["delta"].get("text") or "")
+                if call := self._calls.get(event["index"]):
+                    call.add(event["delta"]["arguments"])
+            case "interaction.completed" | "error":
+                self.note(event.get("interaction", event))
+                self.is_over, self.is_final = True, not self.error
+
+    @staticmethod
+    def messages_in(body: Json) -> list[Json]:
+        return body.get("steps") or []
+
+    @staticmethod
+    def calls_in(message: Json) -> Iterator[ToolCall]:
+        if message.get("type") == "function_call":
+            yield ToolCall(message["id"], message["name"], message.get("arguments"))
+
+    @staticmethod
+    def results_in(message: Json) -> Iterator[ToolResult]:
+        if message.get("type") == "function_result":
+            yield ToolResult(message["call_id"], flattened(message["result"]), bool(message.get("is_error")))
+
+
 _ENDPOINTS: list[tuple[re.Pattern[str], type[Api]]] = [
     (re.compile(r"^(?!.*/threads/).*/messages/*$"), Anthropic),
     (re.compile(r"/completions/*$"), Chat),
     (re.compile(r"/responses(/compact)?/*$"), Responses),
     (re.compile(r":(generateContent|streamGenerateContent)$"), Gemini),
+    (re.compile(r"/interactions/*$"), Interactions),
 ]
 
 

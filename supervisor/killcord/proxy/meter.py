@@ -21,6 +21,7 @@ from killcord.text import digest
 
 MAX_HOLD_S = 240.0  # Node's fetch, and so most coding agents, wait 300 s for a reply to begin.
 _TIMEOUT_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout")
+_GEMINI_CLI_TIMEOUT = "60"  # It sends none.
 _LATE_ANSWER_S = 0.2
 _MAX_VALUE_BYTES = 1 << 20
 _WARN_AGAIN_AFTER_S = 3600.0
@@ -132,7 +133,8 @@ class Meter:
 
 def _patience(headers: Mapping[str, str]) -> float:
     """Half of the client's timeout, which the official SDKs send. The call itself needs the other half."""
-    stated = (headers.get(name, "") for name in _TIMEOUT_HEADERS)
+    stated = [headers.get(name, "") for name in _TIMEOUT_HEADERS]
+    stated += [_GEMINI_CLI_TIMEOUT] * ("GeminiCLI" in headers.get("user-agent", ""))
     return min([MAX_HOLD_S, *(float(it) / 2 for it in stated if it.replace(".", "", 1).isdecimal())])
 
 

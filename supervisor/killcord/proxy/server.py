@@ -27,7 +27,7 @@ from killcord.proxy.upstream import Upstream, reply_headers, unreachable
 
 MAX_REQUEST_BYTES = 256 << 20
 _UNPRICED = re.compile(
-    r"(?i)[/:](embeddings|images|audio|videos|batches|runs|interactions|realtime|rerank"
+    r"(?i)[/:](embeddings|images|audio|videos|batches|runs|realtime|rerank"
     r"|(batch)?embedContents?|batchGenerateContent|\w*predict\w*)(/|$)"
 )
 _NETWORK = (aiohttp.ClientError, OSError)
