@@ -6,12 +6,15 @@ import socket
 import socketserver
 import ssl
 import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from killcord.config.schema import Ceilings, Config
+from killcord.proxy.plan import Door, Plan, Route
 from killcord.proxy.wiring import _redirect, is_wanted
 from metered import ROOMY, fetch, request_for
 from model_server import ModelServer, Reply
@@ -116,6 +119,19 @@ def test_an_upstream_that_is_down_is_a_free_error_that_may_be_retried(metered):
         response = agent.call()
     assert (response.status, response.getheader("x-should-retry")) == (502, None)
     assert agent.usd() == 0 and len(agent.bills()) == 1
+
+
+def test_with_no_supervisor_no_model_call_goes_out(rig, model_server):
+    server = model_server()
+    plan = Plan(Config(), {"secret": Door("", {"route": Route(server.url)})})
+    (rig.root / "plan").write_bytes(msgspec.json.encode(plan))
+    with socket.create_server(("127.0.0.1", 0)) as listener, open(rig.root / "plan") as plan_file:
+        fds = [listener.fileno(), plan_file.fileno()]
+        command = [sys.executable, "-m", "killcord.proxy", rig.state, *map(str, fds)]
+        env = rig.env | {"KILLCORD_SOCKET": str(rig.root / "nobody")}
+        with subprocess.Popen(command, env=env, pass_fds=fds, stdin=subprocess.PIPE):
+            response = fetch(f"http://127.0.0.1:{listener.getsockname()[1]}/secret/route/v1/messages", {"model": "m"})
+    assert (response.status, b"supervisor is not answering" in response.data, server.requests) == (400, True, [])
 
 
 def test_no_key_or_prompt_is_stored_or_printed(metered):

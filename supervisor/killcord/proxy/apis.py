@@ -122,8 +122,7 @@ class Anthropic(Api):
                 if call := self._calls.get(event["index"]):
                     call.add(delta["partial_json"])
             case "content_block_start":
-                for call in self.calls_in({"content": [event["content_block"]]}):
-                    self._calls[event["index"]] = call
+                self._calls |= {event["index"]: call for call in self.calls_in({"content": [event["content_block"]]})}
             case "message_start":
                 self.note(event["message"])
             case "message_delta" | "error":
@@ -283,8 +282,7 @@ class Interactions(Api):
     def event(self, event: Json) -> None:
         match event["event_type"]:
             case "step.start":
-                for call in self.calls_in(event["step"]):
-                    self._calls[event["index"]] = call
+                self._calls |= {event["index"]: call for call in self.calls_in(event["step"])}
             case "step.delta":
                 self.output_chars += len(event["delta"].get("text") or "")
                 if call := self._calls.get(event["index"]):
