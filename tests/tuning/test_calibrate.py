@@ -65,18 +65,18 @@ def test_write_keeps_comments_records_both_numbers_and_clears_the_reminder(rig):
     assert "31 days ago" in reviews.overdue(folder, config, time.time() + 31 * DAY)
 
 
-def test_runs_gathered_in_observe_only_mode_leave_out_the_one_that_looped(rig):
+def test_runs_gathered_in_observe_only_mode_leave_out_all_that_looped(rig):
     rig.config('observe_only = true\nrun = {unit = "declared", actions = 1}')
     rig.run("""
         ask = connect()
-        for calls in [range(4)] * 10 + [[0] * 50]:
+        for calls in [range(4)] * 10 + [[0] * 50] * 15:
             run = ask(op="begin")["run"]
             for call in calls:
                 ask(op="done", id=ask(op="act", kind="read", args=call, run=run)["id"], result="same")
             ask(op="end", run=run)
     """)
     found = rig.json("calibrate")
-    assert (found["proposed"]["actions"], found["left_out"]) == (12, {"looped": 1})
+    assert (found["proposed"]["actions"], found["left_out"]) == (12, {"looped": 15})
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,11 @@ def calibrate(
         oldest = now - values.duration(since) if since else 0.0
     except ValueError as error:
         raise ConfigError(f"--since {since!r} {error}") from None
-    found = calibration.gather(PastJournal(folder.path).batches("Reading"), config.run, oldest, exclude)
+    looped: set[str] = set()
+    found = calibration.gather(PastJournal(folder.path).batches("Reading"), config.run, oldest, exclude, looped)
+    if looped:
+        looped |= calibration.looping_runs(PastJournal(folder.path).batches("Finding loops"), config.loops)
+        found = calibration.gather(PastJournal(folder.path).batches("Reading"), config.run, oldest, exclude, looped)
     unit = config.run.unit
     if not ceiling_words(config.run) and len(found["declared"].ordinary) > len(found[unit].ordinary):
         unit = "declared"  # No ceiling depends on the unit yet, and the agent declares its runs.

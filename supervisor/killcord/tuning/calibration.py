@@ -7,10 +7,12 @@ from datetime import date, timedelta
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from killcord.config.describe import COUNTED_CEILINGS
-from killcord.config.schema import Ceilings, matches
+from killcord.config.schema import BUILT_IN_LIMITS, Ceilings, Config, Loops, matches
 from killcord.engine.records import Done, End, Notice, Record, Step
+from killcord.tuning.replayer import Replayer
 
 MIN_RUNS = 10
 TIMES = ("time", "call_time")
@@ -50,13 +52,12 @@ class Week(Struct):
 
 
 def gather(
-    batches: Iterable[list[Record]], ceilings: Ceilings, since: float, excluded: Collection[str]
+    batches: Iterable[list[Record]], ceilings: Ceilings, since: float, excluded: Collection[str], looped: set[str]
 ) -> dict[str, Samples]:
-    """The runs that ended, by unit."""
+    """The runs that ended, by unit. Those that drew a loop warning are added to `looped`."""
     found = {"process": Samples(), "declared": Samples()}
     slowest: dict[str, float] = defaultdict(float)  # By run, and by lane for the start of the agent.
     timed_apart = tuple(ceilings.call_time_by_kind)
-    looped: set[str] = set()
     for batch in batches:
         for record in batch:
             if type(record) is Done:
@@ -80,6 +81,15 @@ def gather(
                 used = (*(getattr(report, count) for count in COUNTED_CEILINGS), *times)
                 samples.ordinary.append(Sample(record.run, record.at, used, not report.unfinished_count))
     return found
+
+
+def looping_runs(batches: Iterable[list[Record]], loops: Loops) -> set[str]:
+    """The runs that the loop rule would have stopped. Its warning is given once an hour, so that names only a few."""
+    boundless = tuple(replace(limit, max=Decimal(10**15)) for limit in BUILT_IN_LIMITS)
+    replayer = Replayer(Config(limit=boundless, loops=replace(loops, on_breach="stop")))
+    for batch in batches:
+        replayer.feed(batch)
+    return replayer.stopped
 
 
 def propose(runs: list[Sample], ceilings: Ceilings, factor: Decimal) -> dict[str, Proposal]:

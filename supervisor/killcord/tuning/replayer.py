@@ -89,6 +89,7 @@ class Replayer:
         self._cut_runs: dict[str, bool] = {}  # Whether leaving the run out is a saving, as opposed to a delay.
         self._cut_lanes: dict[str, bool] = {}
         self._skipped: dict[int, bool] = {}  # The same, for steps whose `done` may follow.
+        self.stopped: set[str] = set()  # Every run that a stop or a trip named.
         self._terms = Terms(since=float("inf"))
 
     def feed(self, batch: list[Record]) -> None:
@@ -262,6 +263,7 @@ class Replayer:
                 effect = "trip" if isinstance(record, Trip) else "stop"
                 self._count(record.rule, effect, record.at, record.run, record.reason)
                 self._cut(record.run, record.at)
+                self.stopped.add(record.run)
                 if len(self.result.stops) < EVENTS_LISTED:
                     self.result.stops.append(record)
             elif isinstance(record, Refused) and record.verdict == "deny":
