@@ -9,8 +9,10 @@ tests/crash_trials.py has the details. 30 trials, or 500 with --full.
 import itertools
 import sys
 
-from crash_trials import CASES, FAULTS, run_trials
 from harness import FULL, row, scratch
+
+# isort: split
+from crash_trials import CASES, FAULTS, run_trials
 
 
 def main():

@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
 
-from rig import is_alive, wait_for
+from rig import is_alive, need, wait_for
 from telegram_server import ApiError
 
 TRIP = "connect()(op='observe', signal='lockout', detail={!r})"
@@ -229,3 +231,40 @@ def test_the_doorbell_rings_once_for_each_answer_with_the_agents_text_as_data(ri
 def test_with_nothing_to_deliver_to_there_is_no_sidecar(rig):
     rig.run("pass")
     assert not (rig.state / "alerts").exists()
+
+
+def test_a_wiped_state_folder_is_told(rig, telegram):
+    process = rig.start()
+    warn(rig.connect(), "a")
+    wait_for(telegram.texts)
+    rig.state.rename(rig.root / "gone")
+    assert process.wait(20) == 124
+    assert ["(tamper)" in text for text in telegram.texts("LOCKED")] == [True]
+
+
+def test_a_lock_that_the_journal_cannot_take_is_told(rig, telegram):
+    process = rig.start("ready(); time.sleep(29)", "--service")
+    need(hasattr(psutil.Process, "rlimit"), "needs prlimit")
+    client = rig.connect()
+    while (rig.state / "journal" / "00000001.jsonl").stat().st_size < 20_000:
+        client.act()
+    sidecar(process)
+    psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))
+    client.send(op="act", kind="post")
+    assert "cannot be written" in wait_for(lambda: telegram.texts("LOCKED"))[0]
+    assert '"trip"' not in (rig.state / "journal" / "00000001.jsonl").read_text()
+
+
+def test_neither_a_clock_step_nor_a_lost_tail_repeats_or_hides_an_alert(rig, telegram):
+    def write(*notices):
+        lines = [{"type": "notice", "n": n, "at": at, "text": text} for n, (at, text) in enumerate(notices, 1)]
+        (rig.state / "journal" / "00000001.jsonl").write_text("".join(json.dumps(it) + "\n" for it in lines))
+        subprocess.run([sys.executable, "-m", "killcord.alerts", rig.state], env=rig.env, stdin=subprocess.DEVNULL)
+        return [text.split("\n")[1] for text in telegram.texts()]
+
+    rig.run("pass")
+    now = time.time()
+    history = [(now + 100, "a"), (now + 10, "b")]
+    assert write(*history) == ["a", "b"]
+    assert write(*history, (now + 5, "c")) == ["a", "b", "c"]
+    assert write((now, "old"), (now + 200, "d")) == ["a", "b", "c", "d"]

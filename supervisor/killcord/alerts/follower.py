@@ -26,6 +26,7 @@ class Follower:
         self.folder, self.config, self.outbox = folder, config, outbox
         # The whole file is read again: after a power cut, no saved offset could be trusted.
         self.cursor = Cursor(folder.journal, self._first_segment())
+        self._has_place = False
         self._is_changed = self._is_stale = True
         self._unjournalled: float | None = None
 
@@ -53,11 +54,18 @@ class Follower:
         self._is_changed = True
 
     def _read(self) -> None:
-        outbox = self.outbox
-        for record in self.cursor.read():
-            if record.n > outbox.n or record.at > outbox.at:
-                outbox.n, outbox.at = record.n, record.at
+        for batch in self.cursor.batches():
+            for record in batch if self._has_place else self._unread(batch):
+                self._has_place, self.outbox.n, self.outbox.at = True, record.n, record.at
                 self._note(record)
+
+    def _unread(self, batch: list[records.Record]) -> list[records.Record]:
+        """By number, which no clock step upsets; by time if that record is gone, as after a power cut."""
+        for index, record in enumerate(batch):
+            if (record.n, record.at) == (self.outbox.n, self.outbox.at):
+                self._has_place = True
+                return batch[index + 1 :]
+        return [record for record in batch if record.n > self.outbox.n or record.at > self.outbox.at]
 
     def _note(self, record: records.Record) -> None:
         outbox = self.outbox

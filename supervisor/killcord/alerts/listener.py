@@ -113,12 +113,13 @@ class Listener:
             return
         about = self._replied_to(message)
         typed = _APPROVAL.fullmatch(text) or _REJECTION.fullmatch(text)
+        is_vague = bool(typed and typed["word"].lower() in ("yes", "ok", "no"))
         if typed and (request_id := (typed["id"] or about).lower()) and about in ("", request_id):
             reason = typed.groupdict().get("reason", "")
             answer = protocol.Answer(request_id, typed.re is _APPROVAL, reason, f"telegram:{user.id}")
-            is_kept, said = await self._record(agents, answer, is_vague=len(typed["word"]) <= len("yes"))
+            is_kept, said = await self._record(agents, answer, is_vague=is_vague)
             await self._say(f"{request_id}: {said}", must_arrive=not is_kept)
-        elif about or (typed and (message.chat.id > 0 or len(typed["word"]) > len("yes"))):
+        elif about or (typed and (message.chat.id > 0 or not is_vague)):
             await self._say(f"That was not taken as an answer. {_HOW}")
 
     def _replied_to(self, message: Message) -> str:

@@ -17,6 +17,8 @@ from killcord.text import plain
 
 ID = r"[0-9a-f]{8}"
 
+_MAX_INDENTED_BYTES = 64 << 10  # Indenting can make deeply nested JSON a hundred times as long.
+
 # These count as printable yet show nothing, so they could carry a message past the person. An emoji needs two at most.
 _UNSEEN = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\uffa0\U000e0100-\U000e01ef]+"
@@ -64,7 +66,7 @@ class Question(Struct):
         if self.status == "closed":
             return "Closed. No answer is needed."
         if self.status == "approved":
-            return "Approved: it will be done AGAIN, once." if self.asked.retry else "Approved, for once."
+            return "Approved: it will be done AGAIN, once." if self.asked.retry else "Approved. It may be done once."
         verdict = "Rejected: it counts as done, and will never be tried again" if self.asked.retry else "Rejected"
         return f"{verdict}. Reason: {plain(self.reason)}" if self.reason else f"{verdict}."
 
@@ -100,6 +102,7 @@ def content_lines(folder: StateFolder, asked: Asked) -> list[str]:
 
 def _spell_out(args: Any) -> Iterator[str]:
     """JSON, except that text is shown as it would be read: unquoted, with its own line breaks."""
+    indent = 2 if len(msgspec.json.encode(args)) <= _MAX_INDENTED_BYTES else 0
     if isinstance(args, str) and args.strip():
         yield from args.split("\n")
     elif isinstance(args, dict) and args:
@@ -109,13 +112,13 @@ def _spell_out(args: Any) -> Iterator[str]:
                 yield f"{label}:"
                 yield from (f"    {line}" for line in value.split("\n"))
             else:
-                yield from f"{label}: {_json(value)}".split("\n")
+                yield from f"{label}: {_json(value, indent)}".split("\n")
     else:
-        yield from _json(args).split("\n")
+        yield from _json(args, indent).split("\n")
 
 
-def _json(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value)).decode()
+def _json(value: object, indent: int = 0) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
 
 
 def _escape(found: re.Match[str]) -> str:
