@@ -7,7 +7,7 @@ import functools
 from agent_shim import _link
 from agent_shim._errors import AlreadyDone, NoSupervisor, Stopped, refusal
 from agent_shim._steps import Step, awaited, not_awaitable
-from agent_shim._values import encode, plain
+from agent_shim._values import by_identity, encode, plain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -112,6 +112,8 @@ def guard(
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             shown = {name: value for name, value in bound.arguments.items() if name not in ignore}
+            if "self" in shown:  # All that the agent holds, secrets included, is not what it is about to do.
+                shown["self"] = by_identity(shown["self"])
             name = _given(key(*args, **kwargs)) if key else None
             look = functools.partial(check, *args, **kwargs) if check else None
             return Step(kind, shown or None, key=name, check=look, pace=pace, wait=wait, hold=hold)

@@ -1,7 +1,7 @@
 """Working beside killcord's metering proxy. Loaded only while that is on, once a run or a turn begins.
 
-No framework says where a model call will go, so the HTTP clients are watched. A request to the proxy is told which
-run it belongs to. A request to anywhere else is left as it is, and is the sign that a turn must be reported from here.
+The proxy has to know which run and turn a request belongs to, and SDKs share no way to add a header, so the HTTP
+clients are wrapped. A request to anywhere else is left as it is.
 """
 
 from __future__ import annotations
@@ -15,81 +15,71 @@ import sys
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from agent_shim._errors import STOPPED, Stop, Stopped
+from agent_shim._errors import STOPPED, Stopped
 from agent_shim._runs import PROXY, current_run
-from agent_shim._steps import Step
 from agent_shim._turns import find_current
 
 _PRICE_TIMEOUT_S = 30
 
 
-class _Exchange:
-    """One HTTP request and its response."""
+def _is_for_proxy(url: object) -> bool:
+    return re.sub("//[^/]*@", "//", str(url), count=1).startswith(f"{PROXY}/")
 
-    def __init__(self, method: str, url: object) -> None:
-        self.turn = find_current.get()() if method.upper() == "POST" else None
-        self.to_proxy = re.sub("//[^/]*@", "//", str(url), count=1).startswith(f"{PROXY}/")
-        self.run = current_run() if self.to_proxy else None
-        self.headers = {"x-killcord-run-id": self.run} if self.run else {}
-        self.unasked = self.turn if self.turn and self.turn._saw_request(self.to_proxy) else None
 
-    def __enter__(self) -> _Exchange:
-        return self
+def _tags() -> dict[str, str]:
+    turn = find_current.get()()
+    tags = {"x-killcord-run-id": current_run(), "x-killcord-turn-id": turn and turn.id}
+    return {name: str(value) for name, value in tags.items() if value}
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self.turn and isinstance(error, Stop):
-            self.turn._stop = error
 
-    def is_stopped(self, status: int, headers: Any) -> bool:
-        """As an HTTP error, a stop would be retried, or passed on to a fallback model."""
-        if self.to_proxy and self.turn and status < 400:
-            self.turn._proxy_billed = True
-        return self.to_proxy and headers.get("x-killcord-verdict") == "stop"
+def _stop_in(status: int, headers: Any) -> Stopped | None:
+    """As an HTTP error, a stop would be retried, or passed on to a fallback model."""
+    stop = Stopped(STOPPED) if headers.get("x-killcord-verdict") == "stop" else None
+    if turn := find_current.get()():
+        turn._proxy_billed |= status < 400
+        turn._stop = turn._stop or stop
+    return stop
 
 
 def _watch_send(send: Any) -> Any:
     def watched(client: Any, request: Any, *args: Any, **options: Any) -> Any:
-        with _Exchange(request.method, request.url) as exchange:
-            request.headers.update(exchange.headers)
-            if exchange.unasked:
-                Step.__enter__(exchange.unasked)
-            response = send(client, request, *args, **options)
-            if exchange.is_stopped(response.status_code, response.headers):
-                response.close()
-                raise Stopped(STOPPED)
-            return response
+        if not _is_for_proxy(request.url):
+            return send(client, request, *args, **options)
+        request.headers.update(_tags())
+        response = send(client, request, *args, **options)
+        if stop := _stop_in(response.status_code, response.headers):
+            response.close()
+            raise stop
+        return response
 
     return watched
 
 
 def _watch_async_send(send: Any) -> Any:
     async def watched(client: Any, request: Any, *args: Any, **options: Any) -> Any:
-        with _Exchange(request.method, request.url) as exchange:
-            request.headers.update(exchange.headers)
-            if exchange.unasked:
-                await Step.__aenter__(exchange.unasked)
-            response = await send(client, request, *args, **options)
-            if exchange.is_stopped(response.status_code, response.headers):
-                await response.aclose()
-                raise Stopped(STOPPED)
-            return response
+        if not _is_for_proxy(request.url):
+            return await send(client, request, *args, **options)
+        request.headers.update(_tags())
+        response = await send(client, request, *args, **options)
+        if stop := _stop_in(response.status_code, response.headers):
+            await response.aclose()
+            raise stop
+        return response
 
     return watched
 
 
 def _watch_aiohttp(send: Any) -> Any:
     async def watched(session: Any, method: str, str_or_url: object, **options: Any) -> Any:
-        with _Exchange(method, str_or_url) as exchange:
-            if exchange.headers:
-                options["headers"] = sys.modules["multidict"].CIMultiDict(options.get("headers") or {})
-                options["headers"].update(exchange.headers)
-            if exchange.unasked:
-                await Step.__aenter__(exchange.unasked)
-            response = await send(session, method, str_or_url, **options)
-            if exchange.is_stopped(response.status, response.headers):
-                response.close()
-                raise Stopped(STOPPED)
-            return response
+        if not _is_for_proxy(str_or_url):
+            return await send(session, method, str_or_url, **options)
+        options["headers"] = sys.modules["multidict"].CIMultiDict(options.get("headers") or {})
+        options["headers"].update(_tags())
+        response = await send(session, method, str_or_url, **options)
+        if stop := _stop_in(response.status, response.headers):
+            response.close()
+            raise stop
+        return response
 
     return watched
 

@@ -14,6 +14,7 @@ from agent_shim._values import encode
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import ModuleType
     from typing import Any, TypeVar
 
     from agent_shim._link import Reply
@@ -55,10 +56,7 @@ class Run:
         if "run" not in reply:
             raise refusal(reply)
         _follow_threads()
-        if PROXY:
-            from agent_shim import _proxy
-
-            _proxy.watch_clients()
+        watch_http()
         self.id, self.report, self._is_open = reply["run"], None, True
         self._pid, self._outer = os.getpid(), _current.get()
         _current.set(self)
@@ -99,6 +97,26 @@ def current_run() -> str | None:
         run._raise_if_stopped()
         run = run._outer
     return _inherited
+
+
+def leave_ended_run(complaint: str) -> bool:
+    """Whether the supervisor's complaint is that one of our runs is over. A forked worker learns of it no other way."""
+    run = _current.get()
+    while run and not complaint.startswith(f"no open run is called {run.id!r}"):
+        run = run._outer
+    if run:
+        run._is_open = False
+    return run is not None
+
+
+def watch_http() -> ModuleType | None:
+    """Returns the module that works beside the proxy, if that is on."""
+    if not PROXY:
+        return None
+    from agent_shim import _proxy
+
+    _proxy.watch_clients()
+    return _proxy
 
 
 def _within(run: Run | None, function: Callable[..., T]) -> Callable[..., T]:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 
 from agent_shim import _link
 from agent_shim._errors import BadRequest, refusal
-from agent_shim._runs import current_run
+from agent_shim._runs import current_run, leave_ended_run
 from agent_shim._values import MAX_LINE_BYTES, abridged, describe_error, encode
 
 TYPE_CHECKING = False
@@ -89,14 +89,12 @@ class Step:
             reply = link.ask(checking.line())
             if reply.get("ok"):
                 reply = link.ask(line)
-        self._admitted(link, reply)
-        return self
+        return self if self._admitted(link, reply) else self.__enter__()
 
     async def __aenter__(self: Self) -> Self:
         line = self._line()
         if "key" not in self._request:
-            self._admitted(None, await _link.ask_async(line))
-            return self
+            return self if self._admitted(None, await _link.ask_async(line)) else await self.__aenter__()
         link = _link.take(for_task=True)
         reply = await link.ask_async(line)
         while reply == _CHECK_IT and self._check:
@@ -105,8 +103,7 @@ class Step:
             reply = await link.ask_async(checking.line())
             if reply.get("ok"):
                 reply = await link.ask_async(line)
-        self._admitted(link, reply)
-        return self
+        return self if self._admitted(link, reply) else await self.__aenter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if report := self._report(error):
@@ -151,15 +148,19 @@ class Step:
         run = current_run()
         return _link.within_limit(encode({**self._request, "run": run} if run else self._request))
 
-    def _admitted(self, link: Link | None, reply: Reply) -> None:
+    def _admitted(self, link: Link | None, reply: Reply) -> bool:
+        """False if it has to ask again, because its run ended first."""
         is_allowed = reply.get("verdict") == "allow"
         if is_allowed and "key" in self._request:
             self._link = link
         elif link:
             link.release()
         if not is_allowed:
+            if leave_ended_run(reply.get("error", "")):
+                return False
             raise refusal(reply)
         self.id, self._is_open, self._pid = reply["id"], True, os.getpid()
+        return True
 
     def _report(self, error: BaseException | None) -> dict[str, Any] | None:
         # An id of 0 means that another gateway reports this step. A forked child leaves it to its parent.

@@ -46,6 +46,10 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {re.sub(_ADDRESS, '', _text(error))}"
 
 
+def by_identity(value: object) -> str:
+    return _label(value, _identity(value))
+
+
 def plain(value: object) -> Any:
     return _Walk().visit(value)
 
@@ -68,12 +72,12 @@ class _Walk:
         if id(value) in self.path:
             return "<itself>"
         if len(self.path) >= _MAX_NESTING:
-            return _label(value, _identity(value))
+            return by_identity(value)
         self.path.add(id(value))
         try:
             return self._open(value)
         except Exception:  # Someone else's __iter__, property or __getattr__ is no reason to fail their action.
-            return _label(value, _identity(value))
+            return by_identity(value)
         finally:
             self.path.discard(id(value))
 
@@ -92,7 +96,7 @@ class _Walk:
             return self.visit(value.model_dump())
         if hasattr(kind, "get_secret_value"):  # Its text is a row of stars, whatever it holds.
             return _label(value, _digest(_strict(self.visit(value.get_secret_value())).encode()))
-        return self._object(value) if self.opens_objects else _label(value, _identity(value))
+        return self._object(value) if self.opens_objects else by_identity(value)
 
     def _fields(self, items: Collection[tuple[Any, Any]]) -> Any:
         pairs = [[self.visit(key), self.visit(item)] for key, item in items]

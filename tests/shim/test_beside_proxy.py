@@ -5,9 +5,8 @@ import pytest
 from model_server import ModelServer
 
 HEAD = """
-import asyncio, types
+import asyncio
 import agent_shim as shim
-sys.modules["openai"] = types.ModuleType("openai")  # A call might now go through the proxy.
 async def post(base):
     import aiohttp
     async with aiohttp.ClientSession() as session:
@@ -39,7 +38,7 @@ def test_a_turn_counts_once_in_its_run_whichever_way_it_goes(rig, server):
     assert len({it["usd"] for it in rig.records("done")}) == 1
 
 
-def test_a_turn_that_no_http_client_shows_is_counted_and_priced(rig, server):
+def test_a_turn_of_an_unknown_model_that_goes_round_the_proxy_is_not_free(rig, server):
     source = """
 with shim.run():
     for n in range(9):

@@ -89,3 +89,13 @@ def test_a_failed_run_is_reported_and_a_forked_child_does_not_end_it(rig, agent)
     """)
     report = rig.records("end")[0]["report"]
     assert (report["outcome"], report["kinds"]) == ("failed", {"child": 1, "shell": 1})
+
+
+def test_a_worker_that_was_forked_in_a_run_goes_on_working_after_it(rig, agent):
+    agent.run("""
+        import multiprocessing
+        with shim.run():
+            pool = multiprocessing.get_context("fork").Pool(1)
+        with pool:
+            assert pool.apply(eval, ["__import__('agent_shim').act('late').id"])
+    """)

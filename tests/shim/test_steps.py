@@ -228,3 +228,18 @@ def test_lockout_does_not_return(rig, agent):
     agent.run(source, status=124)
     assert "login page" in rig.sentinel()["reason"]
     assert not (rig.work / "survived").exists()
+
+
+def test_a_guarded_method_tells_its_objects_apart_and_shows_nothing_of_them(rig, agent):
+    agent.run("""
+        class User:
+            def __init__(self):
+                self.diary = "dear diary"
+            @shim.guard("greet")
+            def greet(self, text):
+                return "ok"
+        for _ in range(5):
+            User().greet("hi")
+    """)
+    previews = {it["preview"] for it in rig.records("act")}
+    assert len(previews) == 5 and "diary" not in str(previews)
