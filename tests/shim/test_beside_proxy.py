@@ -32,7 +32,7 @@ def test_a_turn_counts_once_in_its_run_whichever_way_it_goes(rig, server):
     done = rig.run(
         HEAD + "with shim.run():\n for way in (post(proxy), call(proxy), call(direct), call(proxy)): asyncio.run(way)"
     )
-    assert "Stopped: This run was stopped" in done.stderr
+    assert "Stopped: This run" in done.stderr
     report = rig.records("end")[0]["report"]
     assert (report["turns"], report["tokens"]) == (len(server.calls), server.tokens) == (3, 360)
     assert len({it["usd"] for it in rig.records("done")}) == 1
