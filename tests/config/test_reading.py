@@ -143,6 +143,7 @@ MISTAKES = [
     ("# caf\u00e9".encode("cp1252"), "UTF-8"),
     ("a = " + "[" * 5000, "too deeply"),
     ("a." * 100_000 + "a = 1", "too deeply"),
+    ("a = {" + "'a' . " * 100_000 + "a = 1}", "too deeply"),
     ("a = " + "9" * 5000, "too large"),
     ("a = 1e" + "9" * 30, "too large"),
     ("#" * (2 << 20), "over 1 MiB"),

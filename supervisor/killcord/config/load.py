@@ -18,7 +18,8 @@ from killcord.text import digest, preview
 
 DEFAULT_FILE = "killcord.toml"
 MAX_FILE_BYTES = 1 << 20
-_MAX_KEY_DOTS = 100  # tomllib's time and memory grow with the square of this.
+# A key of more than 32 dotted parts. tomllib's time and memory grow with the square of their number.
+_DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+){32}"""
 _MISNAMED = ("killcord.toml.txt", "killcord.toml.toml", "Killcord.toml", "killcord.TOML", ".killcord.toml",
              "killcord.tml", "killcord.yaml", "killcord.yml", "kilcord.toml", "killchord.toml")  # fmt: skip
 
@@ -79,7 +80,7 @@ def read_bytes(path: str) -> bytes:
 def parse(data: bytes, path: str) -> dict[str, Any]:
     try:
         text = data.decode("utf-8-sig")
-        if any(line.partition("=")[0].count(".") > _MAX_KEY_DOTS for line in text.split("\n") if line[:1] != "#"):
+        if re.search(_DEEP_KEY, text):
             raise RecursionError
         return tomllib.loads(text, parse_float=Decimal)
     except UnicodeDecodeError:

@@ -73,7 +73,7 @@ def weekdays(value: object) -> tuple[int, ...]:
         for number, day in enumerate(WEEKDAYS):
             if len(word) >= 3 and f"{day}s".startswith(word):
                 return number
-        raise ValueError(f"has no day called {word!r}. {suggest(word, WEEKDAYS)}")
+        raise ValueError(f"has no day called {word!r:.40}. {suggest(word, WEEKDAYS)}")
 
     days: set[int] = set()
     written = re.sub(r" ?[-\u2013] ?| to ", "-", " ".join(" ".join(words(value)).lower().split()))
@@ -237,7 +237,7 @@ def pattern(value: object) -> str:
         search = matcher(written)
     except ValueError as error:
         raise ValueError(
-            f"is not a regular expression that RE2 accepts ({error}). Put \\ before literal punctuation; "
+            f"is not a regular expression that RE2 accepts ({error!s:.100}). Put \\ before literal punctuation; "
             "in place of look-around, use `unless`."
         ) from None
     if search(b"") and search(b"any line"):
