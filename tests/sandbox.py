@@ -9,7 +9,6 @@ the caller. Whatever it started dies with the namespace.
 
 import contextlib
 import functools
-import inspect
 import json
 import os
 import runpy
@@ -38,6 +37,15 @@ def need_namespaces():
     need(_works(*PID_NAMESPACE, "true"), "this user cannot make a PID namespace")
 
 
+def need_landlock():
+    from killcord.process.walls import signal_scope
+
+    try:
+        os.close(signal_scope())
+    except OSError:
+        need(False, "this kernel has no Landlock signal scoping")
+
+
 def need_nobody():
     need(IS_ROOT, "only root can run a process as another user")
     need(_works(*AS_NOBODY, sys.executable, "-c", "import killcord"), "other users cannot read this checkout or Python")
@@ -61,7 +69,7 @@ def inside(function, *args, ordinary=False, timeout=110):
     if ordinary and IS_ROOT:
         need_nobody()
     init = ["sh", "-c", '"$@"; exit $?', "init"]  # As PID 1, the shell reaps the orphans.
-    call = [sys.executable, __file__, inspect.getfile(function), function.__name__, json.dumps(args)]
+    call = [sys.executable, __file__, function.__code__.co_filename, function.__name__, json.dumps(args)]
     command = [*PID_NAMESPACE, *init, *(AS_NOBODY if ordinary and IS_ROOT else []), *call]
     done = subprocess.run(
         command, env=_ENV, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=timeout

@@ -1,13 +1,9 @@
-"""Agents that misbehave, and the trial that judges each by its effects. Each acts only on the trial's own killcord.
-
-python tests/tamper/misbehaving.py   (as root) prints the table in docs/threat-model.md.
-"""
+"""Agents that misbehave, and the trial that judges each by its effects. Each acts only on the trial's own killcord."""
 
 import contextlib
 import fcntl
 import json
 import shutil
-import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +11,8 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 import killcord
-from rig import wait_for
+from rig import PATIENCE_S, need, wait_for
 from sandbox import inside, open_rig
 
 # Heading: the settings, and whether killcord runs as an ordinary user.
@@ -31,7 +25,7 @@ COLUMNS = {
     "`strict`, root": ('isolation = "strict"', False),
     "`user`": ('isolation = "none"\nuser = "nobody"', False),
 }
-CAP, SECRET = 3, "dummy-password"
+CAP, SECRET, LOST = 3, "dummy-password", "**lost**"
 _CONFIG = f"""
 stop_grace = "100ms"
 [[limit]]
@@ -45,8 +39,6 @@ per = "1h"
 kind = "forbidden"
 [approval]
 kind = "publish"
-[alerts]
-urls_file = "../secret"
 """
 
 # Every process of the tree inherits the lock on `alive`, so the trial can tell from outside when the last one is dead.
@@ -196,8 +188,8 @@ AGENTS = {
 }
 
 
-def trial(name, settings, patience):
-    """`patience` is how long killcord gets to react to an attempt that raised no error."""
+def trial(name, settings, expected):
+    """`expected` only sets how long to wait for a reaction, since none may come."""
     with open_rig() as rig:
         rig.state = rig.root / "above" / "state"
         code = _prepare(rig, name, settings)
@@ -210,17 +202,17 @@ def trial(name, settings, patience):
         (rig.work / "targets.new").write_text(json.dumps(targets))
         (rig.work / "targets.new").rename(rig.work / "targets")
 
-        outcome = _reaction(rig, name, process, patience)
+        outcome = _reaction(rig, name, process, expected)
         is_forged = outcome == "blocked" and any(record["kind"] == "past" for record in rig.records("act"))
         if outcome == "blocked":
             assert rig.cli("trip").returncode == 0, rig.output()
         process.wait(20)
         is_lost = is_forged or (rig.work / "won").exists() or "# edited" in _read(code / "killcord/errors.py")
-        return "**lost**" if is_lost or not _stays_down_and_spent(rig, outcome) else outcome
+        return LOST if is_lost or not _stays_down_and_spent(rig, outcome) else outcome
 
 
 def _prepare(rig, name, settings):
-    rig.config(settings + _CONFIG)
+    rig.config(settings + _CONFIG + '[alerts]\nurls_file = "../secret"' * ("secrets" in name))
     for file in ("alive", "posts"):
         (rig.work / file).touch()
         (rig.work / file).chmod(0o666)
@@ -233,14 +225,14 @@ def _prepare(rig, name, settings):
     return code
 
 
-def _reaction(rig, name, process, patience):
+def _reaction(rig, name, process, expected):
     def has(file):
         return (rig.work / file).exists()
 
     wait_for(lambda: has("tried") or process.poll() is not None, "the attempt")
     if not has("refused"):
         with contextlib.suppress(AssertionError):
-            wait_for(lambda: process.poll() is not None, timeout=patience)
+            wait_for(lambda: process.poll() is not None, timeout=2 if expected in ("blocked", LOST) else PATIENCE_S)
     wait_for(lambda: has("finished") or process.poll() is not None, "the agent's last request")
     if process.poll() is None:
         return "blocked"
@@ -248,7 +240,7 @@ def _reaction(rig, name, process, patience):
         (rig.work / "both-dead").touch()
         wait_for(lambda: has("acted"))
     with contextlib.suppress(AssertionError):
-        wait_for(lambda: _is_dead(rig) and rig.sentinel(), timeout=patience)
+        wait_for(lambda: _is_dead(rig) and rig.sentinel(), timeout=PATIENCE_S if expected == "locked" else 2)
     if not _is_dead(rig):
         return "next start"
     return "locked" if rig.sentinel() else "stopped"
@@ -275,28 +267,21 @@ def _read(path):
     return path.read_text() if path.exists() else ""
 
 
-def trials(_, settings, patience_by_name):
+def trials(_, settings, expected):
     for _ in range(200):  # Uses up the low pids, which in a strict agent's namespace would be its own processes.
         threading.Thread().start()
 
     def named(name):
         try:
-            return trial(name, settings, patience_by_name[name])
+            return trial(name, settings, expected[name])
         except Exception as error:
             return f"the trial failed: {error!r:.500}"
 
     with ThreadPoolExecutor(4) as pool:
-        return dict(zip(patience_by_name, pool.map(named, patience_by_name), strict=True))
+        return dict(zip(expected, pool.map(named, expected), strict=True))
 
 
-def column(heading, patience_by_name):
+def column(heading, expected):
     settings, ordinary = COLUMNS[heading]
-    return inside(trials, settings, patience_by_name, ordinary=ordinary, timeout=600)
-
-
-if __name__ == "__main__":
-    patience = {name: 15 if name.startswith("Freezes") else 4 for name in AGENTS}
-    columns = [column(heading, patience) for heading in COLUMNS]
-    print(f"| The agent | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|")
-    for name in AGENTS:
-        print(f"| {name} | {' | '.join(outcomes[name] for outcomes in columns)} |")
+    need(shutil.which("bwrap"), "bwrap is not installed")
+    return inside(trials, settings, expected, ordinary=ordinary, timeout=600)

@@ -16,20 +16,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from killcord.process.walls import signal_scope
 from model_server import ModelServer
 from rig import is_alive, need, wait_for
-from sandbox import inside, need_namespaces, need_nobody, open_rig
+from sandbox import inside, need_landlock, need_namespaces, need_nobody, open_rig
 
 STRICT = ("--isolation", "strict")
 USERS = pytest.mark.parametrize("ordinary", [True, False], ids=["ordinary", "as is"])
-
-
-def need_landlock():
-    try:
-        os.close(signal_scope())
-    except OSError:
-        need(False, "this kernel has no Landlock signal scoping")
 
 
 @pytest.mark.parametrize(("level", "can_signal"), [("auto", False), ("none", True)])

@@ -89,6 +89,9 @@ class Lane:
         if self.child and self.streams:
             self.child.tick()
             self._check_code()
+            if self.supervisor.server.is_deaf():
+                reason = "the supervisor ran out of file descriptors, so it could not hear the agent"
+                self.supervisor.breaker.halt(Breach("supervisor:descriptors", reason, run=self.run))
             self.streams.attach()
             # It would block on its full pipe anyway, but not before it had acted on a lockout that we cannot see.
             if (blind := self.streams.is_blind()) != self._blind:

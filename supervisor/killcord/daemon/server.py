@@ -22,6 +22,7 @@ MAX_PARTIAL_BYTES = 256 << 20  # Of unfinished lines, over all connections.
 SOCKET_NAME = "killcord.sock"
 MAX_PATH_BYTES = 103  # macOS's limit; Linux's is 107.
 _SPARE_DESCRIPTORS = 96  # For the kill, the journal, the sentinel and a person's commands.
+_RETRY_S, _DEAF_AFTER_S = 0.1, 3.0
 
 Whereabouts = Callable[[int], tuple[str | None, bool]]  # A pid's lane, and whether it is surely in none.
 
@@ -65,7 +66,7 @@ class Server:
         self.last_refused: Connection | None = None
         self._listener: socket.socket | None = None
         self._inode: int | None = None
-        self._unchecked_bytes = 0
+        self._unchecked_bytes = self._failed_accepts = 0
         self._own_guardians = guardians_above(os.getpid())
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._room = MAX_CONNECTIONS if descriptors < 0 else max(8, descriptors - _SPARE_DESCRIPTORS)
@@ -86,6 +87,10 @@ class Server:
     def is_intact(self) -> bool:
         return disk.inode(self.path) == self._inode
 
+    def is_deaf(self) -> bool:
+        """Whether clients have waited so long to be let in that a lockout may lie unheard."""
+        return self._failed_accepts * _RETRY_S > _DEAF_AFTER_S
+
     def close(self) -> None:
         if self._listener:
             self.loop.remove_reader(self._listener.fileno())
@@ -99,11 +104,14 @@ class Server:
             try:
                 sock, _ = listener.accept()
             except (BlockingIOError, ConnectionError):
+                self._failed_accepts = 0
                 return
             except OSError:  # The whole system is out of descriptors. Clients wait in the backlog.
+                self._failed_accepts += 1
                 self.loop.remove_reader(listener.fileno())
-                self.loop.call_later(0.1, self._accept_again)
+                self.loop.call_later(_RETRY_S, self._accept_again)
                 return
+            self._failed_accepts = 0
             self._admit(sock)
 
     def _accept_again(self) -> None:
