@@ -29,6 +29,7 @@ _PROMPT_S = (
     0.001  # Most replies come sooner than a trip round the event loop would, so a task waits this long in place.
 )
 _LATE_S = 0.5  # A request that has gone unanswered for this long is taken to be held.
+_CROWDED_S, _CROWDED_TRIES = 0.05, 100
 GONE = "killcord's supervisor is gone, so nothing is allowed."
 
 _decode = json.JSONDecoder().raw_decode
@@ -199,6 +200,17 @@ def take(for_task: bool = False) -> Link:
     return Link(for_task)
 
 
+async def take_async() -> Link:
+    """Waits a while for a connection to come free, rather than use up the agent's descriptors when replies are slow."""
+    import asyncio
+
+    for _ in range(_CROWDED_TRIES):
+        if _idle[True] or not 0 < os.sysconf("SC_OPEN_MAX") // 2 <= len(_open):
+            break
+        await asyncio.sleep(_CROWDED_S)
+    return take(for_task=True)
+
+
 def ask(line: bytes) -> Reply:
     link = take()
     reply = link.ask(line)
@@ -208,7 +220,7 @@ def ask(line: bytes) -> Reply:
 
 async def tell_async(line: bytes) -> Reply:
     """For what is never held."""
-    link = take(for_task=True)
+    link = await take_async()
     reply = await link.ask_async(line)
     link.release()
     return reply
@@ -218,7 +230,7 @@ async def ask_async(line: bytes) -> Reply:
     gate = _Gate()
     await gate.places.acquire()
     try:
-        link = take(for_task=True)
+        link = await take_async()
         reply = await link.ask_async(line, gate=gate)
         link.release()
         return reply

@@ -95,7 +95,7 @@ class Step:
         line = self._line()
         if "key" not in self._request:
             return self if self._admitted(None, await _link.ask_async(line)) else await self.__aenter__()
-        link = _link.take(for_task=True)
+        link = await _link.take_async()
         reply = await link.ask_async(line)
         while reply == _CHECK_IT and self._check:
             with _Checking(link, self._request["key"]) as checking:
@@ -115,7 +115,7 @@ class Step:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if report := self._report(error):
-            link = self._link or _link.take(for_task=True)
+            link = self._link or await _link.take_async()
             reply = await link.ask_async(sendable(report))
             if _is_too_deep(reply):
                 reply = await link.ask_async(_abridged(report))

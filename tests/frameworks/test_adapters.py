@@ -23,11 +23,15 @@ def model(seen):
     prompt = (seen.body.get("messages") or seen.body["input"])[0]["content"]
     if "delegate" in seen.tools:
         return "done" if seen.step else Call("delegate", {"input": prompt})
+    if "transfer_to_worker" in seen.tools:
+        return Call("transfer_to_worker", {})
     if prompt == "ordinary":
         days = {0: ["mon", "tue"], 2: ["broken"]}.get(seen.step, [])
         return Reply("" if days else "done", [Call("lookup", {"day": day}) for day in days], Usage(cache_read=50))
     if prompt == "publish":
-        return str(seen.results[0]) if seen.step else Call("publish", {"text": "hello"})
+        return (
+            str(seen.results[-1]) if seen.step > ("transfer" in str(seen.body)) else Call("publish", {"text": "hello"})
+        )
     if prompt == "failing":
         return Reply(status=400, body={"error": {"message": "no"}})
     if prompt == "shell":
@@ -116,3 +120,10 @@ def test_other_ways_to_build_an_agent_are_counted(rig, server, framework, job, t
     assert report["tokens"] == server.tokens
     assert any("mon" in it["preview"] for it in rig.records("act"))
     assert {it["model"] for it in rig.records("done") if it.get("tokens")} == {"gpt-4o-mini"}
+
+
+def test_openai_agents_gates_mcp_tools_and_those_behind_a_handoff(rig, server):
+    rig.config('[approval]\nkind = ["publish"]')
+    reports = work(rig, "openai_agents", ["publish,direct,mcp", "publish,direct,handoff"])
+    assert ["waits for a person's approval" in it["answer"] for it in reports] == [True, True]
+    assert not (rig.work / "published").exists()

@@ -48,3 +48,23 @@ with shim.run():
 """
     assert rig.run(HEAD + source).stdout.split() == ["0", "1", "2"]
     assert [(it["estimated"], float(it["usd"]) > 0) for it in rig.records("done")] == [(True, True)] * 3
+
+
+def test_conversations_at_once_each_get_their_own_bill(rig):
+    source = """
+async def conversation(calls):
+    async with shim.run(str(calls)):
+        for n in range(calls):
+            await call(direct if n % 2 else proxy)
+async def main():
+    await asyncio.gather(*map(conversation, range(1, 9)))
+asyncio.run(main())
+"""
+    with ModelServer() as server:
+        rig.env |= server.env() | {"DIRECT_URL": f"{server.url}/v1"}
+        rig.config('[run]\nunit = "declared"\nturns = 99')
+        assert rig.run(HEAD + source).returncode == 0
+    reports = [it["report"] for it in rig.records("end") if not it.get("process")]
+    assert sorted((it["name"], it["turns"], it["tokens"]) for it in reports) == [
+        (str(n), n, 120 * n) for n in range(1, 9)
+    ]

@@ -114,7 +114,7 @@ def test_tasks_refused_together_have_not_ignored_a_refusal(rig, agent):
 def test_thousands_of_tasks_share_a_few_sockets(rig, agent):
     agent.run("""
         import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
         async def job(n):
             async with shim.run(), shim.step("read", n) as step:
                 step.result = n
