@@ -46,7 +46,8 @@ def time_to_start(rig):
 def idle_cost(process):
     """MiB and wake-ups a second of a process and its descendants, less the agent."""
     time.sleep(2)
-    family = [it for it in (root := psutil.Process(process.pid), *root.children(True)) if it.name() != "cat"]
+    root = psutil.Process(process.pid)
+    family = [it for it in (root, *root.children(recursive=True)) if it.name() != "cat"]
 
     def switches():
         return sum(psutil.Process(thread.id).num_ctx_switches().voluntary for it in family for thread in it.threads())
@@ -59,7 +60,7 @@ def idle_cost(process):
 def supervisord(rig):
     config = f"[supervisord]\nnodaemon=true\nchildlogdir={rig.work}\n[program:agent]\ncommand=cat\n"
     (rig.work / "supervisord.conf").write_text(config)
-    argv = [peer("supervisord", "supervisord"), "-c", "supervisord.conf"]
+    argv = [peer("supervisor", "supervisord"), "-c", "supervisord.conf"]
     rig.processes.append(subprocess.Popen(argv, cwd=rig.work, env=rig.env, stdout=subprocess.DEVNULL))
     return rig.processes[-1]
 
