@@ -29,14 +29,14 @@ def wire(start: Start, proxy_url: str | None) -> None:
     ours: dict[str, Any] = {}
     if start.hook("claude"):
         if off := [flag for flag in ("--bare", "--safe-mode") if flag in start.options()]:
-            start.notes.append(f"WARNING: {off[0]} turns claude's hooks off, so NO tool call is checked before it runs")
+            start.unhooked("claude", f"{off[0]} turns hooks off. Drop it")
         elif _setting(start, "disableAllHooks")[1]:
             ours["disableAllHooks"] = False
             start.notes.append(
                 "claude's disableAllHooks is overridden, so its other hooks run too (or set hooks = false)"
             )
     if proxy_url is not None:
-        clouds = [name for name in _OTHER_CLOUDS if _is_on(_setting(start, "env", name)[1] or start.env.get(name))]
+        clouds = [name for name in _OTHER_CLOUDS if _is_on(_setting(start, "env", name)[1])]
         if clouds:
             start.unmetered("claude", f"{clouds[0]} sends its calls where the proxy cannot follow")
         elif proxy_url and _setting(start, "env", VARIABLE)[0] in ("project", "local") and not _is_trusted(start):
@@ -95,6 +95,7 @@ def _add_settings(start: Start, ours: dict[str, Any]) -> None:
     if file:  # In a permission rule, /path starts at the folder of the file that holds it.
         folder = msgspec.json.encode(os.path.dirname(file)).decode()[1:-1]
         text = re.sub(r'"(Read|Edit|Write)\(/(?!/)', lambda rule: f'"{rule[1]}(/{folder}/', text)
+    if start.scratch:
         path = os.path.join(start.scratch, f"settings-{os.urandom(4).hex()}.json")
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as merged:
             merged.write(text)

@@ -24,6 +24,7 @@ class Start(msgspec.Struct):
     cwd: str
     notes: list[str] = []
     scratch: str = ""  # A private folder that outlives the client, if there is one.
+    is_hooked: bool = True
 
     def home(self, *parts: str) -> str:
         return os.path.join(self.env.get("HOME", "/"), *parts)
@@ -47,6 +48,10 @@ class Start(msgspec.Struct):
     def hook(self, client: str) -> str:
         """Empty when hooks are off."""
         return self.env.get(HOOK_VARIABLE, "").replace(" CLIENT ", f" {client} ", 1)
+
+    def unhooked(self, client: str, why: str) -> None:
+        self.is_hooked = False
+        self.notes.append(f"WARNING: {client}'s tool calls are NOT checked before they run, or held for approval: {why}")
 
     def unmetered(self, client: str, why: str) -> None:
         self.notes.append(f"WARNING: {client}'s turns, tokens and dollars are NOT counted: {why}")

@@ -34,7 +34,7 @@ def wire(start: Start, proxy_url: str | None) -> None:
     if command := start.hook("codex"):
         ours["hooks"] = _with_ours(dig(_flags(start), "hooks") or {}, command)
         if any(feature == "hooks" for _, feature in start.flag("--disable")):
-            start.notes.append("WARNING: with --disable hooks, NO tool call of codex's is checked before it runs")
+            start.unhooked("codex", "drop --disable hooks")
         elif _setting(start, "features", "hooks") is False:
             ours["features.hooks"] = True
             start.notes.append(

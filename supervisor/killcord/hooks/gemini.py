@@ -50,11 +50,10 @@ def wire(start: Start, proxy_url: str | None) -> None:
 
 
 def _wire_hooks(start: Start) -> None:
-    unchecked = "WARNING: NO tool call of gemini's is checked before it runs, and none waits for approval"
     if any(parse(read_text(f"{extension_folder(start)}/{name}")) != it for name, it in extension_files().items()):
-        start.notes.append(f"{unchecked}. To fix that, run once: {INSTALL}")
+        start.unhooked("gemini", f"its hooks are not installed. Run this once: {INSTALL}")
     elif _setting(start, "hooksConfig", "enabled") is False:
-        start.notes.append(f"{unchecked}. Remove hooksConfig.enabled from its settings.json")
+        start.unhooked("gemini", "remove hooksConfig.enabled from its settings.json")
     elif chosen := list(start.flag("-e", "--extensions")):
         place, names = chosen[-1]
         start.args[place] = ["-e", EXTENSION] if names == "none" else ["-e", EXTENSION, "-e", names]

@@ -12,7 +12,7 @@ from killcord.hooks.client import HOOK_VARIABLE, Start, find
 
 # Before a provider's variable, these name what it held when `run` started, and the route to the client's own server.
 WAS, OWN, ROUTE = "KILLCORD_WAS_", "KILLCORD_OWN_", "KILLCORD_"
-METERED_VARIABLE = "KILLCORD_METERED"
+METERED_VARIABLE = "KILLCORD_PROXY"
 
 
 class Client(Protocol):

@@ -13,6 +13,7 @@ from killcord.hooks.client import HOLD_S, HOOK_VARIABLE, PACKAGES, Start, find, 
 from killcord.hooks.start import METERED_VARIABLE, OWN, WAS, client_named, wire_start
 
 _SYSTEM_PYTHON = "/usr/bin/python3"
+_PROXY_ALONE = "WARNING: the proxy cannot gate an approval"
 
 
 def own_upstreams(launch: Launch) -> dict[str, str]:
@@ -21,7 +22,6 @@ def own_upstreams(launch: Launch) -> dict[str, str]:
     Also leaves in the environment what `start` needs to tell, later, whether those routes still apply.
     """
     upstreams = {}
-    launch.env[METERED_VARIABLE] = "1"
     for name, at in _clients(launch).items():
         client = client_named(name)
         launch.env[WAS + client.VARIABLE] = launch.env.get(client.VARIABLE, "")
@@ -44,6 +44,9 @@ def wire(config: Config, launches: dict[str, Launch], runtime: Runtime) -> Sidec
             if at:
                 start = Start(launch.argv[at:], env, launch.cwd, launch.notes, "" if runtime.shared else runtime.path)
                 wire_start(name, start)
+                if command and start.is_hooked:
+                    launch.notes[:] = [note for note in launch.notes if not note.startswith(_PROXY_ALONE)]
+                    launch.notes.append(f"{name}'s tool calls are checked by hooks before they run")
                 launch.argv[at:] = start.args
             elif not runtime.shared or _anyone_can_run(sys.executable, __file__):
                 env["PATH"] = os.pathsep.join((_install_stand_in(folder, name), *os.get_exec_path(env)))
