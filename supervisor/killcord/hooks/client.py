@@ -51,7 +51,9 @@ class Start(msgspec.Struct):
 
     def unhooked(self, client: str, why: str) -> None:
         self.is_hooked = False
-        self.notes.append(f"WARNING: {client}'s tool calls are NOT checked before they run, or held for approval: {why}")
+        self.notes.append(
+            f"WARNING: {client}'s tool calls are NOT checked before they run, or held for approval: {why}"
+        )
 
     def unmetered(self, client: str, why: str) -> None:
         self.notes.append(f"WARNING: {client}'s turns, tokens and dollars are NOT counted: {why}")
