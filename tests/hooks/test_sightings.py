@@ -2,7 +2,9 @@
 
 import pytest
 
+from killcord.engine import sightings
 from killcord.engine.records import Notice, Turn
+from killcord.hooks import gate
 from simulation import Simulation, word
 
 TO_ANN = {"to": "ann"}
@@ -99,3 +101,7 @@ def test_hooks_that_never_fire_or_stop_firing_are_noticed():
         assert not warnings(stopped)
         stopped.act("Bash", {"command": number}, source="proxy", call=f"c{number}")
     assert [warnings(sim) for sim in (other, never, stopped)] == [[], ["silence:hooks"], ["silence:hooks"]]
+
+
+def test_the_hook_and_the_engine_agree_on_their_special_ids():
+    assert (gate.ABANDONED, gate.UNNAMED) == (sightings.ABANDONED, sightings.UNNAMED)

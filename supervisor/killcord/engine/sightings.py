@@ -6,60 +6,52 @@ model knows it by.
 """
 
 import re
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from functools import lru_cache
 from itertools import islice
-from typing import Any
-
-from msgspec import Struct
 
 from killcord.config.schema import Config, matches
 from killcord.engine.records import Step
 from killcord.engine.state import State
-from killcord.hooks.gate import ABANDONED, UNNAMED
+
+ABANDONED = "*"  # As the `call` of a `done`: any timed call that its hook left open.
+UNNAMED = "~"  # Starts a `call` that a hook made up, because its client gave none.
 
 _NAMED_KEPT = 20_000  # Calls with an id, which are looked up.
 _RECENT_KEPT = 512  # All calls, which are searched.
-
-
-class _Sighting(Struct, gc=False):
-    step: Step  # Its `n` is 0 unless it was allowed.
-    sources: tuple[str, ...]  # Each can claim it once.
-    first: Step | None = None  # What this is a second report of.
 
 
 class Sightings:
     """A restart ends the agent and its calls, so none of this is checkpointed."""
 
     def __init__(self) -> None:
-        self._recent: OrderedDict[int, _Sighting] = OrderedDict()
-        self._named: OrderedDict[tuple[str, str], list[_Sighting]] = OrderedDict()
-        self._sources: set[str] = set()
+        # First reports, allowed or not. A step's `n` is 0 unless it was allowed.
+        self._recent: deque[Step] = deque(maxlen=_RECENT_KEPT)
+        self._named: OrderedDict[tuple[str, str], list[Step]] = OrderedDict()
+        # Each source can report a call a second time once. The first report is kept so that its id() stays its own.
+        self._claims: OrderedDict[tuple[int, str], tuple[Step, Step]] = OrderedDict()
+        self._gates: set[str] = set()  # The sources so far that report beforehand.
 
     def first_report(self, step: Step, config: Config, state: State) -> Step | None:
         """The step that already stands for this call, if any. Asking again about one step gives the same answer."""
-        if seen := self._recent.get(id(step)):
-            return seen.first
-        self._sources.add(step.source)
-        found = None
-        if len(self._sources) > 1:
-            found = self._afterwards(step) if step.source == "proxy" else self._beforehand(step, config, state)
-        if found:
-            found.sources += (step.source,)
-        sighting = self._recent[id(step)] = _Sighting(step, (step.source,), found.step if found else None)
-        if len(self._recent) > _RECENT_KEPT:
-            self._recent.popitem(last=False)
-        if step.call and not found and step.source != "proxy":
-            same_id = self._named.setdefault((step.lane, step.call), [])
-            same_id[:] = [*same_id[1 - _RECENT_KEPT :], sighting]
-            self._named.move_to_end((step.lane, step.call))
-            if len(self._named) > _NAMED_KEPT:
-                self._named.popitem(last=False)
-        return sighting.first
+        if step.source == "proxy":
+            first = self._afterwards(step)
+        else:
+            self._gates.add(step.source)
+            first = self._beforehand(step, config, state) if len(self._gates) > 1 else None
+            if not first:
+                self._recent.append(step)
+                if step.call:
+                    self._note_id(step)
+        if first:
+            self._claims[id(first), step.source] = first, step
+            if len(self._claims) > _NAMED_KEPT:
+                self._claims.popitem(last=False)
+        return first
 
     def open_step(self, call: str, lane: str, state: State) -> Step | None:
         """What a `done` that gives a call id is about. The newest, since an older one may have been declined."""
-        steps = (seen.step for seen in reversed(self._named.get((lane, call), ())))
+        steps = reversed(self._named.get((lane, call), ()))
         if step := next((step for step in steps if step.n in state.open), None):
             return step
         if call == ABANDONED:
@@ -71,47 +63,38 @@ class Sightings:
         alike = (step for step in latest if (step.call.startswith(stem) if stem else step.call == call))
         return next((step for step in alike if step.lane == lane), None)
 
-    def _unclaimed(self, step: Step) -> list[_Sighting]:
-        return [
-            seen
-            for seen in self._recent.values()
-            if step.source not in seen.sources
-            and not seen.first
-            and seen.step.lane == step.lane
-            and seen.step.source != "proxy"
-        ]
+    def _note_id(self, step: Step) -> None:
+        key = step.lane, step.call
+        self._named[key] = [*self._named.pop(key, [])[1 - _RECENT_KEPT :], step]
+        if len(self._named) > _NAMED_KEPT:
+            self._named.popitem(last=False)
 
-    def _beforehand(self, step: Step, config: Config, state: State) -> _Sighting | None:
-        if step.key or step.paced or not self._sources - {step.source, "proxy"}:
+    def _may_claim(self, step: Step, first: Step) -> bool:
+        if first.source == step.source or first.lane != step.lane:
+            return False
+        claim = self._claims.get((id(first), step.source))
+        return claim[1] is step if claim else not _ids_differ(first, step)
+
+    def _beforehand(self, step: Step, config: Config, state: State) -> Step | None:
+        if step.key or step.paced:
             return None
-        for seen in reversed(self._unclaimed(step)):
-            first = seen.step
-            is_same = first.args == step.args and _is_same_tool(first.kind, step.kind) and not _ids_differ(first, step)
-            if is_same and first.n in state.open and _was_judged_as(step.kind, first.kind, config):
-                return seen
+        for first in reversed(self._recent):
+            is_same = first.args == step.args and first.n in state.open and _is_same_tool(first.kind, step.kind)
+            if is_same and self._may_claim(step, first) and _was_judged_as(step.kind, first.kind, config):
+                return first
         return None
 
-    def _afterwards(self, step: Step) -> _Sighting | None:
-        for seen in self._named.get((step.lane, step.call), ()):
-            if step.source not in seen.sources:
-                return seen
+    def _afterwards(self, step: Step) -> Step | None:
+        for first in self._named.get((step.lane, step.call), ()):
+            if self._may_claim(step, first):
+                return first
 
-        def likeness(seen: _Sighting) -> int:
+        def likeness(first: Step) -> int:
             """Clients reshape arguments, and an agent may give a tool another name, so either sign will do."""
-            same_args = bool(step.args) and step.args == seen.step.args
-            return 0 if _ids_differ(seen.step, step) else same_args + 2 * _is_same_tool(seen.step.kind, step.kind)
+            return (bool(step.args) and step.args == first.args) + 2 * _is_same_tool(first.kind, step.kind)
 
-        best = max(self._unclaimed(step), key=likeness, default=None)
+        best = max((first for first in self._recent if self._may_claim(step, first)), key=likeness, default=None)
         return best if best and likeness(best) else None
-
-    def earlier(self, step: Step) -> Step | None:
-        return None
-
-    def note(self, step: Step) -> None:
-        pass
-
-    def by_call(self, call: str, lane: str, still_open: dict[int, Any]) -> Step | None:
-        return next((it for it in reversed(still_open.values()) if it.call == call and it.lane == lane), None)
 
 
 def _ids_differ(one: Step, other: Step) -> bool:

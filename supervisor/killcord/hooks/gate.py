@@ -13,8 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-ABANDONED = "*"  # As a `call`: any timed call that its hook left open.
-UNNAMED = "~"  # Starts a `call` that was made up here, because the client gave none.
+ABANDONED, UNNAMED = "*", "~"  # As in engine/sightings.py.
 REPLY_WITHIN_S = 5.0  # Beyond the hold.
 EXIT_BLOCK = 2
 _MAX_RESULT_BYTES = 1 << 18
