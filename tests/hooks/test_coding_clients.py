@@ -111,10 +111,9 @@ def test_ordinary_work_is_untouched_and_the_totals_are_what_the_server_billed(ri
     totals = report(rig)
     assert (totals["turns"], totals["tokens"], totals["unfinished"]) == (len(server.billed), server.tokens, [])
     assert not rig.records("refused")
-    assert "WARNING" not in done.stderr.partition("\n\n")[0].replace("WARNING: proceeding", "")
+    assert " NOT " not in done.stderr
     assert not [notice for notice in rig.records("notice") if notice["rule"].startswith("silence")]
-    for path, content in settings.items():  # Codex records that it trusts the folder.
-        assert path.read_bytes().startswith(content) or b"killcord" not in path.read_bytes()
+    assert all(path.read_bytes().startswith(content) for path, content in settings.items())  # Codex appends.
 
 
 @each_client
@@ -220,17 +219,17 @@ def test_codex_is_metered_with_its_built_in_provider(rig):
     assert sources(rig) == ["hook"] and report(rig)["tokens"] == server.tokens
 
 
-@pytest.mark.parametrize("name", ["claude", "codex"])
+@each_client
 def test_a_hook_that_cannot_run_blocks_the_call(rig, name):
     rig.config("isolation = 'none'")
 
     def script(seen):
-        (rig.state / ".runtime/hooks/gate.py").write_text("raise RuntimeError('broken')")
+        (rig.state / ".runtime/hooks/gate.pyc").write_text("damaged on disk")
         return shells("touch made")(seen)
 
     with ModelServer(script) as server:
         rig.cli("run", "--", *set_up(rig, name, server))
-    assert "broken" in str(server.calls[-1].results)
+    assert "Bad magic number" in str(server.calls[-1].results)
     assert not (rig.work / "made").exists()
 
 

@@ -6,6 +6,7 @@ and imports only C modules: `json`, `socket` or `typing` would each cost more th
 
 import _json
 import _socket
+import posix
 import sys
 from _blake2 import blake2b
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 ABANDONED, UNNAMED = "*", "~"  # As in engine/sightings.py.
 REPLY_WITHIN_S = 5.0  # Beyond the hold.
 EXIT_BLOCK = 2
+_MAX_TEXT_CHARS = 1 << 14
 _MAX_RESULT_BYTES = 1 << 18
 
 _BEFORE = ("PreToolUse", "BeforeTool")
@@ -28,7 +30,7 @@ _VOLATILE_FIELDS = (
     "agentId", "backgroundTaskId", "durationMs", "durationSeconds", "persistedOutputPath", "totalDurationMs",
     "totalTokens", "usage",
 )  # fmt: skip
-_VOLATILE_LINES = ("Process Group PGID: ", "Background PIDs: ")
+_NOISE_LINES = ("Process Group PGID: ", "Background PIDs: ", "</untrusted_context>")
 
 
 class _Dialect:
@@ -61,6 +63,15 @@ def _digest(data: bytes) -> str:
     return blake2b(data, digest_size=8).hexdigest()
 
 
+def _clipped(value: object, depth: int = 3) -> object:
+    """Only a result's start and whether it changed matter, so a long text is sent as its start and a digest."""
+    if isinstance(value, str) and len(value) > _MAX_TEXT_CHARS:
+        return value[:1024] + _digest(value.encode(errors="replace"))
+    if depth and isinstance(value, dict):
+        return {name: _clipped(item, depth - 1) for name, item in value.items()}
+    return [_clipped(item, depth - 1) for item in value] if depth and isinstance(value, list) else value
+
+
 class Line:
     """A connection to the supervisor. Whatever goes wrong on it is an OSError or a ValueError."""
 
@@ -78,9 +89,9 @@ class Line:
 
     def send_done(self, step: "dict[str, object]", result: object = None, error: bool = False) -> None:
         """`step` has its `id` or its `call`."""
-        data = dumps(result)
+        data = dumps(_clipped(result))
         if len(data) > _MAX_RESULT_BYTES:
-            data = dumps([data[:1024].decode(errors="ignore"), _digest(data)])
+            data = dumps(_clipped(data.decode()))
         head = dumps({**step, "op": "done", "error": error})
         self.sock.sendall(head + b"\n" if result is None else b'%b,"result":%b}\n' % (head[:-1], data))
 
@@ -140,9 +151,9 @@ def _outcome(event: "dict[str, Any]", args: object) -> "tuple[object, bool]":
     # What one subagent, or the work on one prompt, has seen already is news to another.
     reader = [event[name] for name in ("agent_id", "prompt_id", "turn_id") if name in event]
     if kind in _SHELLS and isinstance(output, str):
-        lines = output.rsplit("\n", 8)
+        lines = output.removeprefix("<untrusted_context>\n").rsplit("\n", 8)
         failed |= kind != "Bash" and any(line.startswith("Exit Code: ") for line in lines)
-        output = "\n".join(line for line in lines if not line.startswith(_VOLATILE_LINES))
+        output = "\n".join(line for line in lines if not line.startswith(_NOISE_LINES))
         if len(output) < 100 and (not output or "(empty)" in output or output[:-1] == "Exit code "):
             reader.append(args)  # Two commands that fail in silence have not met the same error.
     elif not output:
@@ -150,7 +161,7 @@ def _outcome(event: "dict[str, Any]", args: object) -> "tuple[object, bool]":
     if not reader or (isinstance(output, str) and output.strip() in ("[]", "{}")):
         return output, failed
     tag = f"#{_digest(dumps(reader))[:4]}"
-    return f"{output} {tag}" if isinstance(output, str) else [output, tag], failed
+    return f"{output} {tag}".lstrip() if isinstance(output, str) else [output, tag], failed
 
 
 def _block(client: str, reply: "dict[str, Any]") -> int:
@@ -201,4 +212,7 @@ def main(client: str, hold_s: float, path: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], float(sys.argv[2]), sys.argv[3]))
+    status = main(sys.argv[1], float(sys.argv[2]), sys.argv[3])
+    sys.stderr.flush()
+    sys.stdout.flush()
+    posix._exit(status)  # Tidying up would take a tenth of the time.

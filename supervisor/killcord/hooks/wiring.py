@@ -1,10 +1,13 @@
 """Gives every agent the hooks, in case it is a coding client or starts one. No file of the user's is touched."""
 
+import marshal
 import os
 import shlex
 import shutil
 import stat
 import sys
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
 
 from killcord.config.schema import Config
 from killcord.daemon.launch import Launch, Runtime, Sidecar
@@ -12,6 +15,7 @@ from killcord.hooks import claude, gemini
 from killcord.hooks.client import HOLD_S, HOOK_VARIABLE, PACKAGES, Start, find, folders_up, write_files
 from killcord.hooks.start import METERED_VARIABLE, OWN, WAS, client_named, wire_start
 
+_GATE = os.path.join(os.path.dirname(__file__), "gate.py")
 _SYSTEM_PYTHON = "/usr/bin/python3"
 _PROXY_ALONE = "WARNING: the proxy cannot gate an approval"
 
@@ -61,13 +65,14 @@ def _clients(launch: Launch) -> dict[str, int]:
 
 
 def _install_gate(folder: str, runtime: Runtime) -> str:
-    python = os.path.realpath(sys.executable)
+    python, script, loader = os.path.realpath(sys.executable), "gate.pyc", SourceFileLoader("gate", _GATE)
     if runtime.shared and not _anyone_can_run(python):
-        python = _SYSTEM_PYTHON
-    with open(os.path.join(os.path.dirname(__file__), "gate.py"), "rb") as source:
-        write_files(folder, {"gate.py": source.read()})
+        python, script = _SYSTEM_PYTHON, "gate.py"
+        write_files(folder, {script: loader.get_data(_GATE)})
+    else:  # Compiled once here, and not for every call.
+        write_files(folder, {script: MAGIC_NUMBER + bytes(12) + marshal.dumps(loader.get_code("gate"))})
     # -I and -S keep the agent's Python settings out, and skip most of the interpreter's start.
-    command = shlex.join([python, "-IS", os.path.join(folder, "gate.py"), "CLIENT", str(HOLD_S), runtime.socket])
+    command = shlex.join([python, "-IS", os.path.join(folder, script), "CLIENT", str(HOLD_S), runtime.socket])
     write_files(
         os.path.join(folder, "claude"), claude.plugin_files(Start([], {HOOK_VARIABLE: command}, "").hook("claude"))
     )
