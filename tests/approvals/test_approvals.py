@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import termios
+import time
 
 import pytest
 
@@ -153,6 +154,18 @@ def test_an_approved_action_counts_and_goes_when_there_is_room(rig):
     assert second["at"] - first["at"] >= 0.399
 
 
+def test_polling_for_an_answer_does_not_run_down_the_runs_clock(rig):
+    rig.config(CONFIG + '[run]\nunit = "declared"\ntime = "1h"')
+    rig.start()
+    client = rig.connect()
+    run = client.ask(op="begin")["run"]
+    client.act("publish", run=run)
+    parked_at = time.time()
+    assert rig.json("approvals")
+    report = client.ask(op="end", run=run)["report"]
+    assert report["seconds"] <= parked_at - rig.records("begin")[-1]["at"] + 0.001
+
+
 def test_pending_requests_are_capped_and_an_approval_can_be_taken_back(rig):
     rig.config(CONFIG + "max_pending = 2")
     rig.start()
@@ -165,10 +178,10 @@ def test_pending_requests_are_capped_and_an_approval_can_be_taken_back(rig):
     assert client.act("publish", args=0)["status"] == "rejected"
 
 
-def test_the_agent_cannot_answer_for_itself(rig):
+def test_the_agent_can_neither_opt_out_nor_answer_for_itself(rig):
     done = rig.run(f"""
         ask = connect()
-        approval = ask(op="act", kind="publish")["approval"]
+        approval = ask(op="act", kind="publish", source="proxy")["approval"]
         print(subprocess.run([{KILLCORD!r}, "approve", approval]).returncode, ask(op="act", kind="publish")["verdict"])
     """)
     assert done.stdout == "125 pending\n"

@@ -12,6 +12,15 @@ def leave_unknown(rig, kind="post", **fields):
     client.close()
 
 
+def leave_approved_and_unknown(rig):
+    rig.config('[approval]\nkind = "publish"')
+    rig.start()
+    client = rig.connect()
+    client.ask(op="answer", approval=client.act("publish", args="a", key="k")["approval"], approve=True)
+    leave_unknown(rig, "publish", args="a")
+    return client
+
+
 def test_asked_again_it_returns_the_whole_result_even_after_the_journal_is_gone(rig):
     rig.config("journal_max_mb = 1")
     process = rig.start()
@@ -65,7 +74,9 @@ def test_an_unknown_outcome_is_never_retried_until_a_person_says_that_it_did_not
     second = wait_for(lambda: client.act(key="k", args="hello").get("approval"))
     assert second != unknown["approval"]
     assert "never be tried again" in rig.cli("reject", second, "it is there").stdout
-    assert client.act(key="k", args="hello")["verdict"] == "done"
+    spent = client.act(key="k", args="hello")
+    assert (spent["verdict"], spent["result"]) == ("done", None)
+    assert "it is there" in spent["reason"]
     assert len(rig.records("act")) == 2
     assert rig.json("approvals") == []
 
@@ -83,11 +94,7 @@ def test_the_callers_check_settles_it_without_a_person_and_only_one_caller_check
 
 
 def test_an_approval_is_not_lost_when_the_check_finds_that_nothing_happened(rig):
-    rig.config('[approval]\nkind = "publish"')
-    rig.start()
-    client = rig.connect()
-    client.ask(op="answer", approval=client.act("publish", args="a", key="k")["approval"], approve=True)
-    leave_unknown(rig, "publish", args="a")
+    client = leave_approved_and_unknown(rig)
     wait_for(lambda: client.act("publish", args="a", key="k", check=True) == {"verdict": "unknown"})
     client.ask(op="resolve", key="k", happened=False)
     assert client.act("publish", args="b", key="k")["verdict"] == "pending"
@@ -98,11 +105,7 @@ def test_an_approval_is_not_lost_when_the_check_finds_that_nothing_happened(rig)
 
 
 def test_leave_to_go_again_does_not_approve_other_content(rig):
-    rig.config('[approval]\nkind = "publish"')
-    rig.start()
-    client = rig.connect()
-    client.ask(op="answer", approval=client.act("publish", args="a", key="k")["approval"], approve=True)
-    leave_unknown(rig, "publish", args="a")
+    client = leave_approved_and_unknown(rig)
     question = wait_for(lambda: client.act("publish", args="a", key="k").get("approval"))
     client.ask(op="answer", approval=question, approve=True)
     assert client.act("publish", args="b", key="k")["verdict"] == "pending"

@@ -41,7 +41,9 @@ class UrlChannel:
         try:
             import apprise
         except ImportError:
-            raise FailedError("`urls_file` needs apprise: pip install 'killcord[alerts]'", lasting=True) from None
+            raise FailedError(
+                "`urls_file` needs apprise. Install killcord with its `alerts` extra", lasting=True
+            ) from None
         service = apprise.Apprise()
         if not service.add(read_urls(self.path).get(self.name, "")):
             raise FailedError(f"apprise cannot use the {self.name} URL in {self.path}. Check its form", lasting=True)

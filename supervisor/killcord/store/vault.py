@@ -31,10 +31,8 @@ class Vault:
     def keep_content(self, asked: Asked, args: object, key: str | None) -> str | None:
         """Returns the path if it was written, and so still has to be synced."""
         content = {"args": args, "key": key}
-        if not _is_content_of(asked, content):  # A key was reused with other arguments.
-            return None
         data, path = msgspec.json.encode(content), self._content_path(asked)
-        if disk.read(path) == data:
+        if disk.read(path) == data or not _is_content_of(asked, content):  # A key may be reused with other arguments.
             return None
         disk.replace(path, data, durable=False)
         return path
