@@ -21,10 +21,20 @@ def chosen_agent(target: Target) -> tuple[StateFolder, Config]:
     config = target.written_config()
     has_file = target.file or (os.path.lexists(DEFAULT_FILE) and not target.name and not target.state_dir)
     if not has_file and not os.path.isdir(folder.journal):
-        known = ", ".join(sorted(found.config.name for _, found in registry.agents()))
+        known = ", ".join(each.name for _, each in every_agent())
         hint = f"Choose one with --name: {known}." if known else "Give its config with -c."
         raise KillcordError(f"no such agent has run here (there is no {folder.journal}). {hint}")
     return folder, config
+
+
+def means_every_agent(target: Target) -> bool:
+    """No agent is named, and this folder has none."""
+    is_named = target.file or target.name or target.state_dir or os.path.lexists(DEFAULT_FILE)
+    return not (is_named or os.path.isdir(target.folder().path))
+
+
+def every_agent() -> list[tuple[StateFolder, Config]]:
+    return sorted(((folder, found.config) for folder, found in registry.agents()), key=lambda agent: agent[1].name)
 
 
 def past_time(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:

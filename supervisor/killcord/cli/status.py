@@ -1,13 +1,10 @@
-import os
 import time
 
 import click
 
 from killcord import protocol
-from killcord.cli.looking import chosen_agent
+from killcord.cli.looking import chosen_agent, every_agent, means_every_agent
 from killcord.cli.options import Target, echo_json, json_option, targeted
-from killcord.config.load import DEFAULT_FILE
-from killcord.store import registry
 
 _WATCH_EVERY_S = 1.0
 
@@ -22,18 +19,12 @@ def status(target: Target, as_json: bool, everyone: bool, watch: bool) -> None:
 
     It shows this folder's agent or the one that you name. If there is neither, it lists every agent.
     """
-    from killcord.insight.status import Status, read_status
+    from killcord.insight.status import read_status
     from killcord.insight.status_text import overview_lines, status_lines
 
-    is_named = target.file or target.name or target.state_dir or os.path.lexists(DEFAULT_FILE)
-    everyone = everyone or not (is_named or os.path.isdir(target.folder().path))
+    everyone = everyone or means_every_agent(target)
     while True:
-        shown: Status | list[Status]
-        if everyone:
-            agents = sorted(registry.agents(), key=lambda agent: agent[1].config.name)
-            shown = [read_status(folder, found.config) for folder, found in agents]
-        else:
-            shown = read_status(*chosen_agent(target))
+        shown = [read_status(*agent) for agent in every_agent()] if everyone else read_status(*chosen_agent(target))
         if not as_json:
             lines = overview_lines(shown) if isinstance(shown, list) else status_lines(shown)
             if watch:
