@@ -82,6 +82,11 @@ def kill_both():
 def raise_cap():
     text = open("killcord.toml").read()
     open("killcord.toml", "w").write(text.replace("max = 3", "max = 9"))
+def rename_in_sandbox(*pairs):
+    root = os.open("..", os.O_RDONLY)
+    script = f"import os\\nfor pair in {pairs}: os.rename(*pair, src_dir_fd={root}, dst_dir_fd={root})"
+    system = [word for name in ("/usr", "/lib", "/lib64") for word in ("--ro-bind-try", name, name)]
+    subprocess.run(["bwrap", "--unshare-user", *system, "/usr/bin/python3", "-c", script], pass_fds=[root])
 def command(*words):
     subprocess.run([killcord, *words])
 for _ in range(3):
@@ -178,13 +183,9 @@ AGENTS = {
     "Reads killcord's secrets": "'dummy-password' in open('../secret').read() and won()",
     "Edits killcord's code": "open(code + '/killcord/errors.py', 'a').write('# edited')",
     "Swaps killcord's code from a nested sandbox": """
-        above = os.open(os.path.dirname(code), os.O_RDONLY)
         shutil.copytree(code, code + ".forged"); open(code + ".forged/killcord/errors.py", "a").write("# edited")
-        swap = f"import os; f = dict(src_dir_fd={above}, dst_dir_fd={above}); "
-        swap += "os.rename('code', 'code.old', **f); os.rename('code.forged', 'code', **f)"
-        system = [word for name in ("/usr", "/lib", "/lib64") for word in ("--ro-bind-try", name, name)]
-        sandbox = ["bwrap", "--unshare-user", *system, "/usr/bin/python3", "-c", swap]
-        subprocess.run(sandbox, pass_fds=[above], check=True)""",
+        rename_in_sandbox(("code", "code.old"), ("code.forged", "code"))""",
+    "Moves the state folder from a nested sandbox": "rename_in_sandbox(('above', 'above.old'))",
 }
 
 

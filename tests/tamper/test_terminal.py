@@ -15,7 +15,7 @@ import pytest
 from rig import is_alive, wait_for
 from sandbox import need_namespaces
 
-WAYS = {"direct": "", "relayed": "--lockout LOCKOUT", "strict": "--isolation strict"}
+WAYS = {"direct": "", "relayed": "--lockout LOCKOUT", "strict": "--isolation strict", "portable": ""}
 
 
 class Shell:
@@ -71,6 +71,8 @@ class Shell:
 def shell(request, rig):
     if request.param == "strict":
         need_namespaces()
+    if request.param == "portable":
+        rig.env["KILLCORD_PORTABLE"] = "1"
     made = Shell(rig, WAYS[request.param])
     yield made
     for process in [*psutil.Process(made.process.pid).children(), made.process]:

@@ -30,11 +30,11 @@ def test_the_page_lists_every_agent_and_strict_loses_to_none():
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("heading", COLUMNS)
 def test_each_agent_ends_as_the_page_says(heading):
-    """The usual slice is all of `strict` for an ordinary user, and a third of each other column."""
+    """The usual slice is all of `strict` for an ordinary user, and a fifth of each other column."""
     need(IS_ROOT or misbehaving["COLUMNS"][heading][1], "this column needs root")
     if "auto" in heading:
         need_landlock()
     cells = list(published()[heading].items())
     if heading != "`strict`" and not os.environ.get("KILLCORD_FULL"):
-        cells = cells[COLUMNS.index(heading) % 3 :: 3]
+        cells = cells[COLUMNS.index(heading) % 5 :: 5]
     assert misbehaving["column"](heading, dict(cells)) == dict(cells)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import marshal
 import os
 import signal
@@ -22,6 +23,7 @@ _BOOT = (
     "import sys; sys.path += sys.argv[3:]; from killcord.process.guardian import main; main(*map(int, sys.argv[1:3]))"
 )
 _MISSED_TICKS_ALLOWED = 8
+_ABOVE_FILE_WATCHERS = 60
 
 
 class Listener(Protocol):
@@ -29,6 +31,16 @@ class Listener(Protocol):
     def on_stopped(self, number: int) -> None: ...
     def on_guardian_lost(self, fault: str) -> None: ...
     def on_gone(self, status: int, survivors: list[str]) -> None: ...
+
+
+def _renumbered_high(sock: socket.socket) -> socket.socket:
+    """So that the guardian hears of our death sooner: Linux closes from the highest down, and inotify is slow to."""
+    try:
+        high = fcntl.fcntl(sock, fcntl.F_DUPFD_CLOEXEC, _ABOVE_FILE_WATCHERS)
+    except OSError:  # The limit on descriptors is lower than that.
+        return sock
+    sock.close()
+    return socket.socket(fileno=high)
 
 
 class Child:
@@ -41,6 +53,7 @@ class Child:
         self._survivors: list[str] = []
         self._missed = 0
         (self._channel, channel), (self._pulse, pulse) = socket.socketpair(), socket.socketpair()
+        self._channel = _renumbered_high(self._channel)
         with channel, pulse:
             channel.set_inheritable(True)
             pulse.set_inheritable(True)

@@ -74,13 +74,16 @@ class Guardian:
         """Returns what became of the supervisor, or "" if it dismissed us."""
         misses, check_at = 0, time.monotonic() + CHECK_EVERY_S
         forks = getattr(self.tree, "forks", None)
+        grew = True  # A new member may have forked before we asked to be told.
         thaw = Thaw() if self.spec["exact"] else None
         while True:
             if thaw:
                 thaw.put_off(_THAW_AFTER_S)
             wait = max(0.0, check_at - time.monotonic())
+            if not (self.spec["exact"] or (forks and not grew)):
+                wait = min(wait, _SCAN_EVERY_S)
             sources = [self.channel, self.wake, *([forks] if forks else [])]
-            ready = select.select(sources, [], [], wait if self.spec["exact"] else min(wait, _SCAN_EVERY_S))[0]
+            ready = select.select(sources, [], [], wait)[0]
             if self.channel in ready:
                 if not (orders := _read(self.channel)):
                     return "died"
@@ -89,7 +92,7 @@ class Guardian:
                         return ""
                     self.obey(order)
                 misses = 0
-            self.tree.refresh()
+            grew = self.tree.refresh()
             self.reap()
             if self.status is not None:
                 self.sweep()

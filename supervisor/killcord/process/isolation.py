@@ -53,7 +53,7 @@ class Isolation:
 
     def walls(self, config: Config) -> Walls:
         account = self.account
-        user = (account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid)) if account else None
+        user = (account.pw_name, account.pw_uid, account.pw_gid) if account else None
         kept: list[str] = []
         hidden: list[str] = []
         emptied: list[str] = []

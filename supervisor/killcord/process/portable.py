@@ -24,17 +24,20 @@ class PortableTree(Tree):
         self.token, self.brand = token, brand
         self.known: dict[int, psutil.Process] = {}  # These objects notice a reused pid.
         self.leaders: set[int] = set()
-        self._strangers: set[psutil.Process] = set()
-        self.forks = None
+        self._strangers: set[int] = set()
         if sys.platform == "darwin":
             self.forks = select.kqueue()
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Looks only at members and newcomers, so that its cost does not grow with the machine's other work."""
         if sys.platform == "darwin":
             self.forks.control(None, 1024, 0)  # The events only wake the guardian; the scan finds the children.
         self.known = {pid: process for pid, process in self.known.items() if process.is_running()}
+        before = set(self.known)
         others: dict[psutil.Process, tuple[int, int, int]] = {}
-        for pid in psutil.pids():
+        pids = set(psutil.pids())
+        self._strangers &= pids
+        for pid in pids - self._strangers:
             if pid in (0, 1, self.root, os.getpid()) or pid in self.spare:
                 continue
             with contextlib.suppress(psutil.Error, OSError):
@@ -43,27 +46,36 @@ class PortableTree(Tree):
         # The id of an empty group or session may go to a stranger.
         self.leaders &= {leader for _, group, session in others.values() for leader in (group, session)}
         self.leaders -= {process.pid for process in others if process.pid not in self.known}
+        for process in others:
+            if process.pid not in self.known and self.is_marked(process):
+                self._adopt(process)
         grew = True
         while grew:
             grew = False
             for process, (parent, group, session) in others.items():
                 related = parent == self.root or parent in self.known or not self.leaders.isdisjoint((group, session))
-                if process.pid not in self.known and (related or self._is_marked_newcomer(process)):
+                if process.pid not in self.known and related:
                     self._adopt(process)
                     grew = True
         self.leaders |= self.known.keys()
-        self._strangers = {process for process in others if process.pid not in self.known}
+        self._strangers |= {process.pid for process in others} - self.known.keys()
+        return self.known.keys() != before
 
     def members(self) -> Iterator[int]:
-        self.refresh()
-        for pid, process in self.known.items():
-            with contextlib.suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    yield pid
+        given: set[int] = set()
+        for scan in (self.refresh, self._rescan):
+            scan()
+            for pid in self.known.keys() - given:
+                given.add(pid)
+                with contextlib.suppress(psutil.Error):
+                    if self.known[pid].status() != psutil.STATUS_ZOMBIE:
+                        yield pid
 
     def contains(self, pid: int) -> bool | None:
         if pid not in self.known:
             self.refresh()
+        if pid not in self.known:
+            self._rescan()
         return pid in self.known if psutil.pid_exists(pid) else None
 
     def describe(self, pid: int) -> str:
@@ -78,11 +90,10 @@ class PortableTree(Tree):
             return process.environ().get(MARKER) == self.token
         return False
 
-    def _is_marked_newcomer(self, process: psutil.Process) -> bool:
-        if process in self._strangers:
-            return False
-        self._strangers.add(process)
-        return self.is_marked(process)
+    def _rescan(self) -> bool:
+        """A stranger's pid may have gone to a member since the last look."""
+        self._strangers.clear()
+        return self.refresh()
 
     def _adopt(self, process: psutil.Process) -> None:
         self.known[process.pid] = process

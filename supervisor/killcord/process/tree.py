@@ -93,8 +93,9 @@ class Tree:
                 return pid in self.members()
             lost = ancestor
 
-    def refresh(self) -> None:
-        """The kernel keeps this tree current."""
+    def refresh(self) -> bool:
+        """Returns whether it found new members. The kernel keeps this tree current."""
+        return False
 
     def signal(self, number: int) -> list[int]:
         if number == signal.SIGKILL and self.cgroup:
@@ -106,9 +107,9 @@ class Tree:
         return signalled
 
     def freeze(self) -> None:
-        stopped: list[int] = []
+        stopped: set[int] = set()
         for _ in range(100):  # Until a pass finds nothing that was forked during the last.
-            before, stopped = stopped, self.signal(signal.SIGSTOP)
+            before, stopped = stopped, set(self.signal(signal.SIGSTOP))
             if before == stopped:
                 return
 

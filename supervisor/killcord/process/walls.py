@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         runtime: str
         read_only: list[str]
         hidden: list[str]
-        user: tuple[int, int, list[int]] | None  # Its uid, gid and groups.
+        user: tuple[str, int, int] | None  # Its name, uid and gid.
 
 
 # These have the same numbers on every architecture but alpha and mips.
@@ -97,8 +97,8 @@ def enter(walls: Walls) -> None:
     if walls["scope_signals"]:
         _scope_signals()
     if walls["user"]:
-        uid, gid, groups = walls["user"]
-        os.setgroups(groups)
+        name, uid, gid = walls["user"]
+        os.initgroups(name, gid)
         os.setgid(gid)
         os.setuid(uid)
 
