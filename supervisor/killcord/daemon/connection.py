@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from killcord import protocol
-from killcord.daemon.loop import Loop
 from killcord.errors import RequestError
+from killcord.loop import Loop
 from killcord.protocol import MAX_LINE_BYTES, AnyRequest
 
 _LINES_A_TURN = 32

@@ -11,11 +11,11 @@ import msgspec
 from killcord import protocol
 from killcord.config.schema import Config, matches
 from killcord.daemon.connection import Connection
-from killcord.daemon.loop import Timer
 from killcord.daemon.once import Once
 from killcord.engine import records, runs
 from killcord.engine.verdicts import REHEARSED, Allow, Breach, Hold, Pending, Refusal, Terms, Unknown
 from killcord.errors import RequestError
+from killcord.loop import Timer
 from killcord.patterns import matcher
 from killcord.text import digest, fingerprint, preview, strings_in
 

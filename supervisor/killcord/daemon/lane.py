@@ -8,10 +8,10 @@ import time
 from typing import TYPE_CHECKING
 
 from killcord.daemon.launch import Launch
-from killcord.daemon.loop import Timer
 from killcord.engine.records import Begin, Outcome
 from killcord.engine.verdicts import Begun, Breach, Hold, Terms
 from killcord.errors import EXIT_LOCKED
+from killcord.loop import Timer
 from killcord.process import guardian, leftovers
 from killcord.process.anchors import Anchors
 from killcord.process.child import Child

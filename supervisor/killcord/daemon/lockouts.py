@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from killcord.config.schema import Lockout
-from killcord.daemon.loop import Loop, Timer
+from killcord.loop import Loop, Timer
 from killcord.patterns import matcher
 
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)|[()][0-~]|[0-9=>M])")

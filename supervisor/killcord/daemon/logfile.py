@@ -4,7 +4,7 @@ import os
 import stat
 
 from killcord.daemon.lockouts import Scanner
-from killcord.daemon.loop import Loop
+from killcord.loop import Loop
 
 _CHUNK_BYTES = 256 << 10
 _MARK_BYTES = 256

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from killcord.daemon.connection import Connection
-from killcord.daemon.loop import Loop
+from killcord.loop import Loop
 from killcord.process.leftovers import birth
 from killcord.process.tree import guardians_above
 from killcord.protocol import AnyRequest, encode

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from killcord.daemon.launch import Sidecar, sidecar_argv
-from killcord.daemon.loop import Loop
+from killcord.loop import Loop
 from killcord.process.tree import send
 from killcord.store.folder import StateFolder
 

@@ -24,12 +24,12 @@ from killcord.daemon.desk import Desk
 from killcord.daemon.jobs import Jobs
 from killcord.daemon.lane import Lane
 from killcord.daemon.lookout import Lookout
-from killcord.daemon.loop import Loop, Timer, Worker
 from killcord.daemon.server import Server, raise_descriptor_limit
 from killcord.daemon.sidecars import RunningSidecar
 from killcord.engine import records
 from killcord.engine.rules.quiet_hours import Schedule
 from killcord.errors import EXIT_ERROR, EXIT_LOCKED, RequestError
+from killcord.loop import Loop, Timer, Worker
 from killcord.process import guardian, leftovers
 from killcord.process.outlet import Outlet
 from killcord.process.tree import become_subreaper, is_exact

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from watchdog import events
 from watchdog.observers import Observer
 
-from killcord.daemon.loop import Loop
+from killcord.loop import Loop
 
 _COMINGS_AND_GOINGS: list[type[events.FileSystemEvent]] = [
     events.FileCreatedEvent,

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 
-from killcord.daemon.loop import Loop
 from killcord.engine.verdicts import Breach
 from killcord.errors import RequestError
 from killcord.fleet import entries
 from killcord.fleet.replica import Replica
+from killcord.loop import Loop
 from killcord.protocol import Resume
 from killcord.store.ledger import Ledger
 from killcord.text import preview

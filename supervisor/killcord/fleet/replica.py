@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 
 from killcord.config.schema import Config
-from killcord.daemon.loop import Loop
 from killcord.engine.verdicts import Breach
 from killcord.fleet import entries, memory, store
 from killcord.fleet.entries import Bounds, Entry, GroupState
 from killcord.fleet.group import NOT_YET, Group
 from killcord.fleet.wire import Command, Wire
+from killcord.loop import Loop
 from killcord.store import disk
 from killcord.store.clock import uptime
 from killcord.store.ledger import Ledger

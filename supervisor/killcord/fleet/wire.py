@@ -7,7 +7,7 @@ from typing import Any
 
 import hiredis
 
-from killcord.daemon.loop import Loop
+from killcord.loop import Loop
 
 Command = tuple[Any, ...]
 

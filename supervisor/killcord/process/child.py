@@ -12,7 +12,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Protocol
 
-from killcord.daemon.loop import Loop
+from killcord.loop import Loop
 from killcord.process import guardian
 from killcord.process.tree import KILL_WAIT_S, open_tree, remove_cgroup, send
 

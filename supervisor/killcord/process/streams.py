@@ -6,7 +6,7 @@ import termios
 import tty
 from collections.abc import Callable
 
-from killcord.daemon.loop import Loop
+from killcord.loop import Loop
 from killcord.process.outlet import Outlet
 from killcord.process.terminal import Terminal
 
