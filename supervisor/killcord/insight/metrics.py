@@ -11,7 +11,6 @@ from msgspec import Struct
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from killcord.config.schema import Config
 from killcord.engine import records
@@ -90,13 +89,12 @@ class Counts(Struct):
         elif type(record) is records.End and (report := record.report):
             self._count(f"runs\t{record.lane}\t{report.outcome}")
             unit = "process" if record.process else "declared"
-            for name, value in zip(
-                _HISTOGRAMS, (report.actions + report.turns, report.usd, report.seconds), strict=True
-            ):
+            values = report.actions + report.turns, float(report.usd), report.seconds
+            for name, value in zip(_HISTOGRAMS, values, strict=True):
                 edges = _HISTOGRAMS[name][1]
                 buckets = self.histograms.setdefault(f"{name}\t{record.lane}\t{unit}", [0.0] * (len(edges) + 2))
-                buckets[bisect_left(edges, float(value))] += 1
-                buckets[-1] += float(value)
+                buckets[bisect_left(edges, value)] += 1
+                buckets[-1] += value
         elif type(record) is records.Crash:
             self._count(f"crashes\t{record.lane}")
         elif type(record) is records.Trip:
@@ -180,8 +178,8 @@ def _counters(counts: Counts, config: Config) -> Iterator[_Sample]:
     for key, (*buckets, total) in counts.histograms.items():
         name, lane, unit = key.split("\t")
         labels = {"lane": lane, "unit": unit}
-        for edge, count in zip((*_HISTOGRAMS[name][1], float("inf")), accumulate(buckets), strict=True):
-            yield name, "_bucket", labels | {"le": floatToGoString(edge)}, count
+        for edge, count in zip((*map(float, _HISTOGRAMS[name][1]), "+Inf"), accumulate(buckets), strict=True):
+            yield name, "_bucket", labels | {"le": str(edge)}, count
         yield name, "_count", labels, sum(buckets)
         yield name, "_sum", labels, total
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from itertools import islice
-from operator import sub
+from operator import add, sub
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -43,6 +43,9 @@ class Totals(Struct):
     runs: int = 0  # Those that ended.
     stopped_runs: int = 0
     trips: int = 0
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*map(add, astuple(self), astuple(other)))
 
 
 class Day(Struct):
@@ -261,7 +264,7 @@ class Tally:
             since=start,
             until=end,
             timezone=f"{datetime.fromtimestamp(end).astimezone():%Z}",
-            totals=Totals(*map(sum, zip(*map(astuple, [Totals(), *self._lanes.values()]), strict=True))),
+            totals=sum(self._lanes.values(), Totals()),
             lanes=lanes,
             limits=[
                 use for use in self._usage.result(end) if not self.chosen.lane or use.lane in ("", self.chosen.lane)
