@@ -19,7 +19,8 @@ _VERBS = {"trip": "TRIP", "stop": "stop", "deny": "refuse", "wait": "hold", "war
 def replay(target: Target, as_json: bool, against: str | None, journal: str | None) -> None:
     """Show what a config would have done to past runs.
 
-    JOURNAL is a state folder, its journal folder or a file of its records; the default is this agent's. Nothing is changed.
+    JOURNAL is a state folder, its journal folder or a file of its records; the default is this agent's.
+    Nothing is changed.
     """
     from killcord.tuning.journal import PastJournal
     from killcord.tuning.replayer import Replayer
