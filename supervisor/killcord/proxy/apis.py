@@ -122,7 +122,8 @@ class Anthropic(Api):
                 if call := self._calls.get(event["index"]):
                     call.add(delta["partial_json"])
             case "content_block_start":
-                self._calls |= {event["index"]: call for call in self.calls_in({"content": [event["content_block"]]})}
+                for started in self.calls_in({"content": [event["content_block"]]}):
+                    self._calls[event["index"]] = started
             case "message_start":
                 self.note(event["message"])
             case "message_delta" | "error":
@@ -282,7 +283,8 @@ class Interactions(Api):
     def event(self, event: Json) -> None:
         match event["event_type"]:
             case "step.start":
-                self._calls |= {event["index"]: call for call in self.calls_in(event["step"])}
+                for started in self.calls_in(event["step"]):
+                    self._calls[event["index"]] = started
             case "step.delta":
                 self.output_chars += len(event["delta"].get("text") or "")
                 if call := self._calls.get(event["index"]):
