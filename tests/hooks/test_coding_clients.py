@@ -228,7 +228,8 @@ def test_a_hook_that_cannot_run_blocks_the_call(rig, name):
         return shells("touch made")(seen)
 
     with ModelServer(script) as server:
-        rig.cli("run", "--", *set_up(rig, name, server))
+        done = rig.cli("run", "--max-usd", "5", "--", *set_up(rig, name, server))
+    assert done.returncode == 0, done.stderr
     assert "Bad magic number" in str(server.calls[-1].results)
     assert not (rig.work / "made").exists()
 
