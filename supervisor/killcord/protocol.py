@@ -16,7 +16,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Key = Annotated[str, Meta(min_length=1, max_length=1024)]
 Seconds = Annotated[float, Meta(ge=0, le=10**9)]
 Tokens = Annotated[int, Meta(ge=0, le=10**12)]
-Source = Literal["", "hook", "mcp", "proxy", "direct"]  # A direct turn is known to go around the proxy.
+Source = Literal["", "hook", "mcp", "proxy"]
 
 
 class Request(Struct, tag_field="op", tag=str.lower, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
@@ -40,6 +40,7 @@ class Act(Admission):
     check: bool = False  # The caller will look into an unknown outcome before a person is asked.
     source: Source = ""
     call: Name | None = None  # The model's id for this tool call.
+    reports: bool = False  # A `done` will follow.
 
 
 class Turn(Admission):
@@ -48,6 +49,7 @@ class Turn(Admission):
     reserve_tokens: Tokens = 0
     reserve_usd: Decimal | None = None
     source: Source = ""
+    call: Name | None = None  # From the proxy: the id of the agent's own turn, if the request names one.
 
     def __post_init__(self) -> None:
         _check_usd(self.reserve_usd)

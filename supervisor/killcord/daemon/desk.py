@@ -69,6 +69,7 @@ class Desk:
     def act(self, connection: Connection, request: protocol.Act) -> None:
         step = records.Act(0, 0.0, request.kind, request.run or "", self.lane_of(connection, request.lane))
         step.paced, step.source, step.call = request.pace, request.source, request.call or ""
+        step.reports = request.reports
         if request.args is not None:
             step.args, step.preview = fingerprint(request.args)
         if request.key:
@@ -82,7 +83,8 @@ class Desk:
 
     def turn(self, connection: Connection, request: protocol.Turn) -> None:
         step = records.Turn(0, 0.0, request.model or "", request.run or "", self.lane_of(connection, request.lane))
-        step.source, step.reserve_tokens, step.reserve_usd = request.source, request.reserve_tokens, request.reserve_usd
+        step.source, step.call = request.source, request.call or ""
+        step.reserve_tokens, step.reserve_usd = request.reserve_tokens, request.reserve_usd
         self.judge(Ticket(connection, request, step, Terms(connection.since)))
 
     def begin(self, connection: Connection, request: protocol.Begin) -> None:

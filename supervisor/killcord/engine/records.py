@@ -95,6 +95,7 @@ class Step(Record):
     call: str = ""
     reserve_tokens: int = 0
     reserve_usd: Decimal | None = None
+    reports: bool = False  # A `done` will follow.
 
 
 class Act(Step):

@@ -149,7 +149,7 @@ class Ledger:
         if backfill.advance():
             backfill.finish(old.state)
         self.engine = Engine(config, old.state)
-        self.engine.outbox, self.engine.sightings = old.outbox, old.sightings
+        self.engine.outbox, self.engine.sightings, self.engine.twins = old.outbox, old.sightings, old.twins
         self.engine.emit(records.Reload(changes=changed), self.now())
         self.enforced.config = self.enforced.accepted = config
         self.save_enforced()
