@@ -128,6 +128,8 @@ def _run(command: list[str], step: agent_shim.Step) -> int:
     import zlib
 
     kept, size, checksum = bytearray(), 0, 0
+    if step._link:  # The key stays taken while the command lives, even if this process is killed.
+        step._link.sock.set_inheritable(True)
     try:
         with subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0, close_fds=False) as process:
             while process.stdout and (chunk := process.stdout.read(65536)):

@@ -66,6 +66,17 @@ on_breach = "pause"
     assert "invoice 7" in telegram.texts("UNKNOWN OUTCOME")[0]
 
 
+def test_an_outcome_that_a_check_settled_is_not_told_as_unknown(rig, telegram):
+    done = rig.run("""
+        import agent_shim
+        if not os.fork():
+            agent_shim.once("pay", key="k", do=lambda: os._exit(0))
+        os.wait()
+        print(agent_shim.once("pay", key="k", do=print, check=lambda: "receipt", wait=20))
+    """)
+    assert (done.stdout, titles(telegram)) == ("receipt\n", [])
+
+
 def test_turning_alerts_on_does_not_replay_history(rig, telegram):
     rig.config("")
     rig.cli("trip")

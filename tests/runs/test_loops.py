@@ -108,6 +108,11 @@ HEALTHY = {
     "writes that answer ok": lambda n: [("write", n, "ok")],
     "writes that answer nothing": lambda n: [("archive", n, None)],
     "inserts that return no rows": lambda n: [("insert_row", n, [])],
+    "writes that answer an empty object": lambda n: [("trash", n, {}), ("close_issue", n, "")],
+    "writes in SQL": lambda n: [("run_query", {"sql": f"INSERT INTO t VALUES ({n})"}, [])],
+    "clean files": lambda n: [("lint", f"{n}.py", [])],
+    "waiting for each element": lambda n: [("wait_for_selector", n, None)],
+    "claiming jobs": lambda n: [("claim_task", "mail", {"task_id": n})],
     "posts that answer nothing": lambda n: [("post_status", n, None)],
     "a poll over HTTP": lambda n: [("http_post", "/job", f"{n}% done")],
     "a mailbox that fills": lambda n: [("email_search", "unread", {"id": n})],
@@ -132,19 +137,43 @@ def test_healthy_work_is_left_alone(either, work):
 
 
 @pytest.mark.parametrize("result", ["running", []])
-def test_a_service_may_poll_for_ever_if_it_waits(result):
+@pytest.mark.parametrize("pause", [1, 2, 5, 10])
+def test_a_service_may_poll_for_ever_if_it_waits(result, pause):
+    sim, chance = Simulation(), random.Random(4)
+    for _ in range(1000):
+        assert sim.call("inbox", "me", result, seconds=chance.uniform(0.05, 0.6)) == "allow"
+        sim.wait(pause + chance.uniform(0, 0.02))
+
+
+def test_a_retry_that_backs_off_is_left_alone(either):
+    sim, run = either
+    for pause in (1, 2, 4, 8, 16, 32):
+        assert sim.call("fetch", "/rates", "503", error=True, seconds=0.2, run=run) == "allow"
+        sim.wait(pause)
+
+
+def test_the_pauses_of_a_model_that_nobody_reports_are_no_waits(either):
+    sim, run = either
+    assert [(sim.wait(pause), sim.call("get_job", "a", run=run))[1] for pause in (2, 3.1, 2.4)][-1] == "deny"
+    assert [(sim.wait(2), sim.call("read", "a", run=run))[1] for _ in range(3)][-1] == "deny"
+    assert [(sim.wait(2), sim.call("get_usage", n, [], run=run))[1] for n in range(10)][-1] == "deny"
+
+
+def test_a_program_may_wait_an_hour_for_a_job_in_a_declared_run_but_not_for_ever():
     sim = Simulation()
-    for _ in range(2000):
-        assert sim.call("inbox", "me", result) == "allow"
-        sim.wait(10)
+    run = sim.begin()
+    verdicts = [(sim.call("get_job", 7, [], run=run), sim.wait(10))[0] for _ in range(602)]
+    assert verdicts == ["allow"] * 601 + ["deny"]
+    assert sim.call("escalate", "help", run=run) == "allow"
 
 
-@pytest.mark.parametrize(("config", "pause"), [("", 300), ("loops.polling = ['job_*']", 1)])
-def test_polling_in_a_declared_run_has_a_larger_allowance_and_no_exemption(config, pause):
+@pytest.mark.parametrize(("config", "pause"), [("", 300), ("loops.polling = ['job_*']", 0.5)])
+def test_a_model_that_polls_in_a_declared_run_has_a_larger_allowance_and_no_exemption(config, pause):
     sim = Simulation(config)
     run = sim.begin()
     verdicts = []
     for _ in range(70):
+        sim.turn(run)
         verdicts += [sim.call("job_status", 7, "running", run=run), sim.call("sleep", pause, seconds=pause, run=run)]
     assert 100 < verdicts.index("deny") < verdicts.index("stop")
 

@@ -93,6 +93,21 @@ def test_a_failed_keyed_command_is_retried_only_if_the_check_says_no(rig, check,
     assert (rig.work / "again").exists() == is_retried
 
 
+def test_a_keyed_command_that_outlives_its_killed_act_is_not_run_again(rig):
+    lines, _ = shell(
+        rig,
+        """
+        mkfifo started go
+        killcord act post --key k -- sh -c 'echo > started; read x < go' & act=$!
+        read x < started; kill -9 $act; wait $act
+        killcord act post --key k --check 'echo no' -- touch again; echo $?
+        echo > go
+        """,
+    )
+    assert lines == ["5"]
+    assert not (rig.work / "again").exists()
+
+
 def test_a_waiter_is_listed_and_woken_by_the_answer(rig):
     rig.config(APPROVAL)
     script = "killcord act publish hi; killcord parked > list; killcord act publish hi --wait 20s"

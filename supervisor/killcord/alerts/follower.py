@@ -94,7 +94,8 @@ class Follower:
                 self.tell(Alert(record.at, "resumed", [], budget, urgent=True))
             case records.Stopped():
                 report = report_lines(record.report) if record.report else []
-                self.tell(Alert(record.at, "a run was stopped", [plain(record.reason), *report]))
+                advice = "Its work is unfinished. To see it: " + self.folder.command(f"report --run {record.run}")
+                self.tell(Alert(record.at, "a run was stopped", [plain(record.reason), *report], advice))
             case records.Notice(level="warning"):
                 self.tell(Alert(record.at, "warning", [plain(record.text)]), but=record.rule.removeprefix(FAILURE))
             case records.Asked():
@@ -103,7 +104,7 @@ class Follower:
             case records.Answered():
                 self._note_answer(record)
             case records.Resolved():
-                self._withdraw(record.key)
+                self._forget_intent(record.key)
                 self._is_stale |= bool(outbox.questions)
 
     def _tell_lock(self, at: float, rule: str, reason: str, report: records.Report | None) -> None:
@@ -120,9 +121,16 @@ class Follower:
             self.outbox.told_lock = preview(str(content["rule"]))
 
     def _tell_unknown(self, intent: records.Act, at: float) -> None:
-        advice = "It was begun, and nobody recorded whether it happened. It will not be tried again on its own."
+        advice = (
+            "It was begun, and nobody recorded whether it happened. It will not be tried again on its own. Go and "
+            "look: if the agent asks for it again and cannot tell, you will be asked."
+        )
         lines = [plain(f"{intent.kind} {intent.preview}")]
         self.tell(Alert(at, "an action has an UNKNOWN OUTCOME", lines, advice, False, intent.key, at + _CHECK_GRACE_S))
+
+    def _forget_intent(self, key: str) -> None:
+        self._withdraw(key)
+        self.outbox.intents = {n: it for n, it in self.outbox.intents.items() if it.key != key}
 
     def _withdraw(self, subject: str) -> None:
         for queue in self.outbox.queues.values():
@@ -135,8 +143,7 @@ class Follower:
         asked = question.asked
         self.outbox.questions[question.id] = question
         if asked.retry:
-            self._withdraw(asked.key)
-            self.outbox.intents = {n: it for n, it in self.outbox.intents.items() if it.key != asked.key}
+            self._forget_intent(asked.key)
         if question.status == "pending":
             lines, advice = [question.summary], f"See it with: killcord approvals {question.id}"
             self.tell(Alert(asked.at, f"an action {question.state}", lines, advice, subject=question.id), but=TELEGRAM)

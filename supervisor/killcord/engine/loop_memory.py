@@ -21,6 +21,7 @@ class LoopMemory(Struct, omit_defaults=True):
     news: int = 0  # The record of the last new call, changed result or wait.
     polled: int = 0  # The record of the last call of a kind listed in `polling`.
     busy_at: float = 0.0  # The awake time since which the run has been idle.
+    pause: float = 0.0  # Its last pause of a second or more.
     longest_dry: int = 0  # The longest dry spell that it has come through.
     # The rest is since the last progress.
     dry: int = 0  # Empty or failed results.

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from functools import lru_cache, partial
 from itertools import islice
+from math import isclose
 from typing import TypeVar
 
 from killcord.config.schema import Config, matches
@@ -31,12 +32,14 @@ REPEATS = 2
 DRY_RESULTS = 9
 KNOWN_ERRORS = 3  # benchmarks/traces.py shows what this buys and costs.
 POLLS = 60
+POLLS_WITHOUT_A_MODEL = 600  # Each follows a wait, and costs no tokens.
 IN_FLIGHT = 200
 REFUSALS = 1
 REFUSALS_UNDECLARED = 5  # Such a run may hold many conversations, and stopping it costs more.
 REFUSALS_UNREAD = 15  # No model has had the chance to act on the advice.
 WAIT_S = 10.0
 WAIT_BEHIND_GATEWAY_S = 30.0  # There, a gap may be a model call that nobody reported.
+SHORTEST_PAUSE_S = 0.95
 
 _IN_FLIGHT_S = 60.0  # After this, its `done` is probably not coming.
 _CALLS_KEPT = 10  # The longest cycle that can be seen.
@@ -88,14 +91,14 @@ class Loops(Rule):
             return ()
         memory = run.loops
         if memory.ever and self.keeps_every_call and _identity(step) in memory.ever and not self._is_polling(step):
-            return self._breach(run, "repeat", f"{step.kind} was called again with the same arguments", 2, 1)
+            return self._breach(step, run, "repeat", f"{step.kind} was called again with the same arguments", 2, 1)
         call = memory.calls.get(_checksum(step))
-        if not (call or memory.dry_kinds):
+        if not (call or step.kind in memory.dry_kinds):
             return ()
-        if memory.waits >= POLLS:
+        if memory.waits >= (allowed := POLLS if run.turns or step.source else POLLS_WITHOUT_A_MODEL):
             reason = f"{step.kind} was still being tried after {memory.waits} waits with no change"
-            return self._breach(run, "polling", reason, memory.waits + 1, POLLS)
-        if self._has_waited(step, memory, now):
+            return self._breach(step, run, "polling", reason, memory.waits + 1, allowed)
+        if self._is_wait(step, memory, self.state.awake(now) - memory.busy_at):
             return ()
         return (call and self._judge_repeat(step, run, call)) or self._judge_dry_spell(step, run)
 
@@ -109,13 +112,13 @@ class Loops(Rule):
                 name, how = "resend", "with the same arguments, and only an id changed in the result"
             else:
                 name, how = "repeat", "with the same arguments and no change in the result"
-            return self._breach(run, name, f"{step.kind} was repeated {how}", call.same + 1, allowed)
+            return self._breach(step, run, name, f"{step.kind} was repeated {how}", call.same + 1, allowed)
         if call.unanswered >= allowed and call.asked >= memory.news:
             if any(step.kind in each.loops.answering for each in self.state.with_process(run)):
                 allowed = IN_FLIGHT  # Their results are on the way, and may differ.
             if call.unanswered >= allowed:
                 reason = f"{step.kind} was repeated with the same arguments, and no result was reported"
-                return self._breach(run, "repeat", reason, call.unanswered + 1, allowed)
+                return self._breach(step, run, "repeat", reason, call.unanswered + 1, allowed)
         return ()
 
     def _judge_dry_spell(self, step: Step, run: Run) -> Sequence[Breach]:
@@ -128,14 +131,14 @@ class Loops(Rule):
             room += POLLS
         if memory.known_errors >= KNOWN_ERRORS + room:
             reason = f"{step.kind} failed {memory.dry} times in a row, and the same errors kept coming back"
-            return self._breach(run, "failing", reason, memory.dry + 1, memory.dry)
+            return self._breach(step, run, "failing", reason, memory.dry + 1, memory.dry)
         if memory.dry >= DRY_RESULTS + room:
             name, what = ("failing", "failed") if memory.last_failed else ("empty", "returned nothing")
             reason = f"{step.kind} {what} {memory.dry} times in a row"
-            return self._breach(run, name, reason, memory.dry + 1, DRY_RESULTS + room)
+            return self._breach(step, run, name, reason, memory.dry + 1, DRY_RESULTS + room)
         return ()
 
-    def _breach(self, run: Run, name: str, reason: str, reached: int, allowed: int) -> Sequence[Breach]:
+    def _breach(self, step: Step, run: Run, name: str, reason: str, reached: int, allowed: int) -> Sequence[Breach]:
         loops, refusals = self.config.loops, run.loops.refusals
         breach = Breach(f"loop:{name}", reason, "deny", _ADVICE[name], run=run.id)
         breach.reached, breach.limit = Decimal(reached + refusals), Decimal(allowed)
@@ -145,6 +148,8 @@ class Loops(Rule):
         elif is_strict or refusals >= self._patience(run, name):
             breach.effect, breach.advice = effect_on(run, loops.on_breach), STOP_ADVICE
             breach.reason += f", and the agent kept on after {quantity('refusals', refusals)}" * (not is_strict)
+            if name in ("repeat", "cycle", "empty") and not self.is_listed(step.kind):
+                breach.reason += ". If that is its job, list the kind in `polling` under [loops]"
         return (breach,)
 
     @staticmethod
@@ -165,16 +170,25 @@ class Loops(Rule):
             step.kind in run.loops.answering and self.state.at - step.at < _IN_FLIGHT_S for step in latest
         )
 
-    def _has_waited(self, step: Step, memory: LoopMemory, now: float) -> bool:
-        return self.state.awake(now) - memory.busy_at >= (WAIT_BEHIND_GATEWAY_S if step.source else WAIT_S)
+    def _is_wait(self, step: Step, memory: LoopMemory, pause: float) -> bool:
+        """A short pause may be a model's thinking, so it counts only for a poll on a timer, or a retry backing off."""
+        if pause >= (WAIT_BEHIND_GATEWAY_S if step.source else WAIT_S):
+            return True
+        if pause < SHORTEST_PAUSE_S or step.source or _checksum(step) not in memory.calls:
+            return False
+        if isclose(pause, memory.pause, rel_tol=0.05, abs_tol=0.1):
+            return answers.is_named_as_poll(step.kind) or self.is_listed(step.kind)
+        return isclose(pause, 2 * memory.pause, rel_tol=0.05, abs_tol=0.1)
 
     def note_step(self, step: Step, run: Run) -> None:
         if type(step) is not Act:
             return
         memory, state = run.loops, self.state
         awake = step.at - state.stepped - state.slept
-        if awake - memory.busy_at >= WAIT_S and self._has_waited(step, memory, step.at):
-            self._note_wait(step, run)
+        if (pause := awake - memory.busy_at) >= SHORTEST_PAUSE_S:
+            if self._is_wait(step, memory, pause):
+                self._note_wait(step, run)
+            memory.pause = pause
         memory.busy_at, memory.may_retry = awake, False
         if not step.args or step.key or step.approval:
             memory.news = step.n
@@ -213,7 +227,7 @@ class Loops(Rule):
         if not run:
             return
         memory = run.loops
-        if done.turn or done.error:  # Thinking and timing out are not waiting.
+        if done.turn or done.error or done.seconds < SHORTEST_PAUSE_S:  # Only a slow success may be a long poll.
             awake, busy_at = done.at - self.state.stepped - self.state.slept, memory.busy_at + done.seconds
             memory.busy_at = busy_at if busy_at < awake else awake
         if done.kind not in memory.answering:
@@ -225,7 +239,7 @@ class Loops(Rule):
         result = crc32(done.result.encode(), done.error)
         call = memory.calls.get(_checksum(step))
         is_new = not call or self._note_answer(done, memory, call, result)
-        if done.error or ((done.empty or "[]" in done.preview) and answers.found_nothing(done)):
+        if done.error or answers.found_nothing(step, done):
             self._note_dry(done, memory, result)
         elif is_new and (memory.dry_kinds or memory.waits or memory.refusals):
             self._note_progress(memory)
