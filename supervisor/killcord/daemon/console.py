@@ -11,7 +11,6 @@ import msgspec
 from killcord.config.describe import bounds
 from killcord.engine import records
 from killcord.messages import lock_lines, report_lines
-from killcord.process.containment import describe_containment
 from killcord.store import disk
 from killcord.store.folder import SupervisorInfo
 from killcord.text import plain
@@ -52,7 +51,8 @@ class Console:
         """Says what is guarded, once."""
         if self._containment:
             return
-        self._containment = describe_containment(spec)
+        holds = ["process group", "subreaper" if spec["exact"] else "process scan (best effort)"]
+        self._containment = ", ".join([*holds, *["cgroup"] * bool(spec["cgroup"]), "guardian"])
         config = self.supervisor.ledger.engine.config
         lines = [*bounds(config), f"containment: {self._containment}", *self._notes()]
         self.say(f"guarding {config.name}", *map(plain, lines))

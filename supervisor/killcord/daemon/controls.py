@@ -31,7 +31,7 @@ class Controls:
     def resume(self, connection: Connection, request: protocol.Resume) -> None:
         self._require_person(connection, "resume")
         if self.ledger.engine.state.locked and self.supervisor.has_children():
-            return self.supervisor.when_all_gone(lambda: self.supervisor.dispatch(connection, request))
+            return self.supervisor.when_all_gone(lambda: self.supervisor.desk.dispatch(connection, request))
 
         def reply(was_locked: bool) -> None:
             self.supervisor.reply_when_synced(connection, {"ok": True, "was_locked": was_locked})

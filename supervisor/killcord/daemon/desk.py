@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from killcord import protocol
 from killcord.config.schema import Config, matches
 from killcord.daemon.connection import Connection
+from killcord.daemon.controls import Controls
 from killcord.daemon.once import Once
 from killcord.engine import records, runs
 from killcord.engine.verdicts import REHEARSED, Allow, Breach, Hold, Pending, Refusal, Terms, Unknown
@@ -65,6 +66,33 @@ class Desk:
         self.once = Once(supervisor)
         self.held: dict[Connection, Ticket] = {}
         self.metering: dict[Connection, int] = {}  # The proxy's turns in flight, one to a connection.
+        controls = Controls(supervisor)
+        self._routes: dict[type, Callable[[Connection, Any], None]] = {
+            protocol.Act: self.act,
+            protocol.Turn: self.turn,
+            protocol.Done: self.done,
+            protocol.Begin: self.begin,
+            protocol.End: self.end,
+            protocol.Observe: self.observe,
+            protocol.Resolve: self.once.resolve,
+            protocol.Parked: self.parked,
+            protocol.Trip: controls.trip,
+            protocol.Resume: controls.resume,
+            protocol.Reload: controls.reload,
+            protocol.Answer: controls.answer,
+            protocol.Notify: controls.notify,
+        }
+
+    def dispatch(self, connection: Connection, request: protocol.AnyRequest) -> None:
+        """A process that has been sent SIGKILL is allowed nothing, and told nothing."""
+        if connection.lane in self.supervisor.doomed and isinstance(request, protocol.Admission):
+            return
+        try:
+            self._routes[type(request)](connection, request)
+        except RequestError as error:
+            connection.reply({"error": str(error)})
+        except OSError as error:
+            self.supervisor.breaker.on_disk_error(error)
 
     def act(self, connection: Connection, request: protocol.Act) -> None:
         step = records.Act(0, 0.0, request.kind, request.run or "", self.lane_of(connection, request.lane))

@@ -175,7 +175,7 @@ class Lane:
         self._check_code()
         self._anchors.put_back()
         self._anchors.close()
-        supervisor.last_look(self, survivors)  # Its final words, or deeds, may yet trip.
+        self._last_look(survivors)
         engine, now = self.ledger.engine, self.ledger.now()
         outcome: Outcome = "failed" if status else "finished"
         if engine.state.locked:
@@ -193,6 +193,15 @@ class Lane:
         self.child.dismiss()
         self.child = self.streams = self.noted = self._grace = None
         supervisor.after_exit()
+
+    def _last_look(self, survivors: list[str]) -> None:
+        """Its final words, or deeds, may yet trip."""
+        supervisor = self.supervisor
+        supervisor.server.hear_last_words(self.name)
+        supervisor.lookout.poll(to_the_end=True)
+        supervisor.breaker.look()
+        if survivors:
+            supervisor.breaker.on_survivors(survivors)
 
     def _plan_restart(self) -> None:
         supervisor = self.supervisor

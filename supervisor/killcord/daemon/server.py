@@ -114,6 +114,12 @@ class Server:
             self._failed_accepts = 0
             self._admit(sock)
 
+    def hear_last_words(self, lane: str) -> None:
+        self.accept()
+        for connection in list(self.connections):
+            if not connection.is_outsider and connection.lane in (lane, None):
+                connection.last_words()
+
     def _accept_again(self) -> None:
         if self._listener:
             self.loop.add_reader(self._listener.fileno(), self.accept)

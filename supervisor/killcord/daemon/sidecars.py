@@ -1,16 +1,57 @@
-"""Keeps a helper process running. Whatever is heavy or talks to the network lives in one, away from the kill."""
+"""Keeps helper processes running. Whatever is heavy or talks to the network lives in one, away from the kill."""
+
+from __future__ import annotations
 
 import os
 import signal
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from killcord.daemon.launch import Sidecar, sidecar_argv
+from killcord.alerts.wiring import alerts_sidecar
+from killcord.daemon.launch import Sidecar, own_environment, sidecar_argv
 from killcord.loop import Loop
 from killcord.process.tree import send
 from killcord.store.folder import StateFolder
 
+if TYPE_CHECKING:
+    from killcord.daemon.supervisor import Supervisor
+
 _RESTART_AFTER_S = (0.1, 30.0)
+
+
+class Sidecars:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor = supervisor
+        self._running: dict[str, RunningSidecar] = {}
+        self._then: Callable[[], None] | None = None
+
+    def start(self, sidecar: Sidecar) -> None:
+        supervisor = self.supervisor
+
+        def on_exit(complaint: str) -> None:
+            if complaint:
+                supervisor.warn(f"sidecar:{sidecar.module}", complaint)
+            if self._then:
+                self.finish(then=self._then)
+
+        env = own_environment(supervisor.runtime)
+        self._running[sidecar.module] = RunningSidecar(supervisor.loop, sidecar, supervisor.folder, env, on_exit)
+
+    def follow_alerts(self) -> None:
+        """Starts the alerts helper afresh, if the config has a use for one."""
+        if running := self._running.pop("killcord.alerts", None):
+            running.finish()
+        if sidecar := alerts_sidecar(self.supervisor.ledger.engine.config):
+            self.start(sidecar)
+
+    def finish(self, *, then: Callable[[], None]) -> None:
+        """They still have the socket meanwhile, to settle the last bill and to send the last alert."""
+        self._then = then
+        for sidecar in self._running.values():
+            sidecar.finish()
+        if not any(sidecar.pid for sidecar in self._running.values()):
+            then()
 
 
 class RunningSidecar:

@@ -1,7 +1,7 @@
 """Keeps what is wanted (up, locked, stopping) apart from what is so, and closes the gap.
 
-An action's path: connection.py reads it, `dispatch` routes it, desk.py puts it to the engine, `commit` journals it,
-and then comes either the reply or breaker.py's `halt`.
+An action's path: connection.py reads it, desk.py puts it to the engine, `commit` journals it, and then comes either
+the reply or breaker.py's `halt`.
 """
 
 from __future__ import annotations
@@ -10,26 +10,25 @@ import contextlib
 import gc
 import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from killcord import fleet, protocol
-from killcord.alerts.wiring import alerts_sidecar
+from killcord import fleet
 from killcord.config.schema import Config
 from killcord.daemon import launch, systemd
+from killcord.daemon.alarm import Alarm
 from killcord.daemon.breaker import Breaker
 from killcord.daemon.connection import Connection
 from killcord.daemon.console import Console
-from killcord.daemon.controls import Controls
 from killcord.daemon.desk import Desk
 from killcord.daemon.jobs import Jobs
 from killcord.daemon.lane import Lane
 from killcord.daemon.lookout import Lookout
+from killcord.daemon.rest import Rest
 from killcord.daemon.server import Server, raise_descriptor_limit
-from killcord.daemon.sidecars import RunningSidecar
+from killcord.daemon.sidecars import Sidecars
 from killcord.engine import records
-from killcord.engine.rules.quiet_hours import Schedule
-from killcord.errors import EXIT_ERROR, EXIT_LOCKED, RequestError
-from killcord.loop import Loop, Timer, Worker
+from killcord.errors import EXIT_ERROR, EXIT_LOCKED
+from killcord.loop import Loop, Worker
 from killcord.process import guardian, leftovers
 from killcord.process.outlet import Outlet
 from killcord.process.tree import become_subreaper, is_exact
@@ -39,7 +38,6 @@ from killcord.store.folder import StateFolder
 from killcord.store.journal import TamperedError
 from killcord.store.ledger import Ledger
 from killcord.text import plain
-from killcord.units import moment
 
 if TYPE_CHECKING:
     from killcord.daemon.watch import Watch
@@ -64,11 +62,9 @@ class Supervisor:
         self.worker = Worker(self.loop, lambda error: self.breaker.on_disk_error(error))
         self.lanes: list[Lane] = []
         self.doomed: set[str] = set()  # Lanes whose tree has been sent SIGKILL.
-        self.sidecars: dict[str, RunningSidecar] = {}
         self._status = 0
-        self._is_finishing = self._is_unsynced = False
+        self._is_unsynced = False
         self._when_all_gone: list[Callable[[], object]] = []
-        self._alarm: tuple[float, Timer] | None = None
         self._watch: Watch | None = None
         config = enforced.config
         self._orphaned = leftovers.clear_up(folder)
@@ -77,18 +73,17 @@ class Supervisor:
         self.jobs = Jobs(self, len(config.lanes))
         self.breaker, self.console = Breaker(self), Console(self)
         self.lookout, self.desk = Lookout(self), Desk(self)
+        self.alarm, self.rest, self.sidecars = Alarm(self), Rest(self), Sidecars(self)
         self.fleet = self._join_fleet() if config.fleet else None
-        self._routes = self._route(self.desk, Controls(self))
         self.server = Server(
             self.loop,
             self.runtime.socket,
             shared=bool(config.user),
             whereabouts=self.whereabouts,
             now=self.ledger.now,
-            handle=self.dispatch,
+            handle=self.desk.dispatch,
             on_close=self.desk.on_close,
         )
-        self._rest = Schedule(hours for hours in config.quiet_hours if hours.on_breach == "sleep")
 
     def _join_fleet(self) -> Liaison:
         fleet.require_extra()
@@ -125,11 +120,11 @@ class Supervisor:
         self._note_running()
         if self.service or not ledger.engine.state.locked:
             for sidecar in sidecars:
-                self._start_sidecar(sidecar)
+                self.sidecars.start(sidecar)
         self.commit()
         self.loop.call_later(TICK_S, self._tick)
         self.advance()
-        self._follow_alerts()
+        self.sidecars.follow_alerts()
         systemd.notify("READY=1")
         if self.service and not self.has_children():
             self._start_watching()
@@ -154,36 +149,6 @@ class Supervisor:
             return EXIT_LOCKED
         return next((lane.status for lane in self.lanes if lane.status), self._status)
 
-    # Requests
-
-    @staticmethod
-    def _route(desk: Desk, controls: Controls) -> dict[type, Callable[[Connection, Any], None]]:
-        return {
-            protocol.Act: desk.act,
-            protocol.Turn: desk.turn,
-            protocol.Done: desk.done,
-            protocol.Begin: desk.begin,
-            protocol.End: desk.end,
-            protocol.Observe: desk.observe,
-            protocol.Resolve: desk.once.resolve,
-            protocol.Parked: desk.parked,
-            protocol.Trip: controls.trip,
-            protocol.Resume: controls.resume,
-            protocol.Reload: controls.reload,
-            protocol.Answer: controls.answer,
-            protocol.Notify: controls.notify,
-        }
-
-    def dispatch(self, connection: Connection, request: protocol.AnyRequest) -> None:
-        if isinstance(request, protocol.Admission) and self.is_doomed(connection):
-            return
-        try:
-            self._routes[type(request)](connection, request)
-        except RequestError as error:
-            connection.reply({"error": str(error)})
-        except OSError as error:
-            self.breaker.on_disk_error(error)
-
     def whereabouts(self, pid: int) -> tuple[str | None, bool]:
         """The lane whose tree holds a process, and whether it is surely in none."""
         is_sure = pid >= 0
@@ -194,9 +159,7 @@ class Supervisor:
                 is_sure &= found is not None
         return None, is_sure
 
-    def is_doomed(self, connection: Connection) -> bool:
-        """A process that has been sent SIGKILL is allowed nothing, and told nothing."""
-        return connection.lane in self.doomed
+    # Journalling
 
     def commit(self) -> bool:
         """Journals what the engine emitted. If that fails it trips, and the caller must allow nothing."""
@@ -216,9 +179,7 @@ class Supervisor:
                 self._react(record)
         if self.fleet:
             self.fleet.on_records(written)
-        due = self.ledger.engine.timers.next_due()
-        if due is not None and (not self._alarm or due < self._alarm[0]):
-            self._set_alarm(due)
+        self.alarm.set()
         return True
 
     def reply_when_synced(self, connection: Connection, message: object) -> None:
@@ -234,6 +195,11 @@ class Supervisor:
             self.ledger.journal.sync()
         self.worker.then(reply)
 
+    def warn(self, rule: str, text: str) -> None:
+        self.ledger.engine.notice(rule, text, self.ledger.now())
+        if self.ledger.engine.outbox:
+            self.loop.call_later(0, self.commit)
+
     def _sync(self) -> None:
         self._is_unsynced = False
         self.ledger.journal.sync()
@@ -242,23 +208,8 @@ class Supervisor:
         self.console.tell(record)
         if isinstance(record, records.Answered | records.Resolved | records.Clock | records.Stopped | records.Resume):
             self.desk.wake()
-        if isinstance(record, records.Clock) and self._alarm:
-            self._set_alarm(record.at)
-
-    def _set_alarm(self, due: float) -> None:
-        if self._alarm:
-            self._alarm[1].cancel()
-        self._alarm = due, self.loop.call_later(max(0.0, due - self.ledger.now()), self._on_alarm)
-
-    def _on_alarm(self) -> None:
-        self._alarm = None
-        self._fire_timers()
-
-    def _fire_timers(self) -> None:
-        while not self.ledger.engine.state.locked and (breach := self.ledger.engine.tick(self.ledger.now())):
-            self.breaker.halt(breach)
-        if not self.ledger.engine.state.locked:
-            self.commit()
+        if isinstance(record, records.Clock):
+            self.alarm.clear()
 
     # Running
 
@@ -297,7 +248,7 @@ class Supervisor:
         """Starts what should be running, and finishes when nothing is left to do."""
         state = self.ledger.engine.state
         is_over = self.is_stopping or (not self.service and (state.locked or self.breaker.trip is not None))
-        if not (is_over or state.locked or self._is_resting()):
+        if not (is_over or state.locked or self.rest.enforce()):
             for lane in self.lanes:
                 if breach := self.ledger.foreign_lock():  # Before every start, whatever any watcher has seen.
                     return self.breaker.halt(breach)
@@ -305,32 +256,14 @@ class Supervisor:
                     lane.start_if_allowed()
         is_over |= not (self.service or any(lane.wanted for lane in self.lanes))
         if is_over and not self.has_children():
-            self.loop.call_later(0, self._finish)
+            self.loop.call_later(0, lambda: self.sidecars.finish(then=self._leave))
         return None
 
-    def _finish(self) -> None:
-        """Sidecars still have the socket, to settle the last bill and to send the last alert."""
-        self._is_finishing = True
-        running = [sidecar for sidecar in self.sidecars.values() if sidecar.pid]
-        for sidecar in self.sidecars.values():
-            sidecar.finish()
-        if not running and self.fleet:
+    def _leave(self) -> None:
+        if self.fleet:
             self.fleet.leave(self.loop.stop)
-        elif not running:
+        else:
             self.loop.stop()
-
-    def _is_resting(self) -> bool:
-        now = self.ledger.now()
-        if not self._rest.is_quiet(now):
-            return False
-        for lane in self.lanes:
-            lane.rest(min(_REST_GRACE_S, self.ledger.engine.config.stop_grace))
-        if not self.ledger.engine.state.is_muted("quiet_hours:sleep", now):
-            until = self._rest.next_change(now)
-            text = f"quiet hours: the agent sleeps until {moment(until)}"
-            self.ledger.engine.emit(records.Notice(0, 0, "info", "quiet_hours:sleep", text, mute=until - now), now)
-            self.commit()
-        return True
 
     def before_start(self) -> None:
         try:
@@ -343,16 +276,6 @@ class Supervisor:
         self._note_running()
         systemd.notify("STATUS=running")
         self._start_watching()
-
-    def last_look(self, lane: Lane, survivors: list[str]) -> None:
-        self.server.accept()
-        for connection in list(self.server.connections):
-            if not connection.is_outsider and connection.lane in (lane.name, None):
-                connection.last_words()
-        self.lookout.poll(to_the_end=True)
-        self.breaker.look()
-        if survivors:
-            self.breaker.on_survivors(survivors)
 
     def after_exit(self) -> None:
         self.commit()
@@ -380,34 +303,16 @@ class Supervisor:
     def follow_config(self, old: Config) -> None:
         """After a reload."""
         config = self.ledger.engine.config
-        self._rest = Schedule(hours for hours in config.quiet_hours if hours.on_breach == "sleep")
+        self.rest = Rest(self)
         self.lookout.follow_config()
         if self.fleet:
             self.fleet.replica.reconnect("the config was reloaded")  # To join again, with the new limits.
         if (old.telegram, old.alerts, old.approval) != (config.telegram, config.alerts, config.approval):
-            self._follow_alerts()
+            self.sidecars.follow_alerts()
         if self.commit():
             self.ledger.checkpoint()
         self.console.publish()
         self.desk.wake()
-
-    def _follow_alerts(self) -> None:
-        if running := self.sidecars.pop("killcord.alerts", None):
-            running.finish()
-        if sidecar := alerts_sidecar(self.ledger.engine.config):
-            self._start_sidecar(sidecar)
-
-    def _start_sidecar(self, sidecar: launch.Sidecar) -> None:
-        def on_exit(complaint: str) -> None:
-            if complaint:
-                self.warn(f"sidecar:{sidecar.module}", complaint)
-            if self._is_finishing:
-                self._finish()
-
-        env = launch.own_environment(self.runtime)
-        self.sidecars[sidecar.module] = RunningSidecar(self.loop, sidecar, self.folder, env, on_exit)
-
-    # Watching
 
     def _start_watching(self) -> None:
         if not self._watch:  # Imported late, so that the agent does not wait for it.
@@ -427,7 +332,7 @@ class Supervisor:
         self.breaker.look()
         if self._watch:
             self._start_watching()
-        self._fire_timers()
+        self.alarm.ring()
         if self.fleet:
             self.fleet.tick()
         self.advance()
@@ -435,8 +340,3 @@ class Supervisor:
         worth_it = max(_CHECKPOINT_EVERY_RECORDS, 10 * len(state.runs))  # A larger state takes longer to write.
         if state.n - self.ledger.journal.checkpointed >= worth_it and self.commit():
             self.ledger.checkpoint()
-
-    def warn(self, rule: str, text: str) -> None:
-        self.ledger.engine.notice(rule, text, self.ledger.now())
-        if self.ledger.engine.outbox:
-            self.loop.call_later(0, self.commit)
