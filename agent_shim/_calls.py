@@ -24,13 +24,13 @@ _PARKED = b'{"op":"parked"}\n'
 
 def act(kind: str, args: object = None, *, pace: bool = False, wait: float = 0, hold: float | None = None) -> Step:
     """Asks before an action, and raises unless it is allowed. The options are those of `step`."""
-    return Step(kind, args, pace=pace, wait=wait, hold=hold).__enter__()
+    return Step(kind, args, pace=pace, wait=wait, hold=hold)._ask()
 
 
 async def act_async(
     kind: str, args: object = None, *, pace: bool = False, wait: float = 0, hold: float | None = None
 ) -> Step:
-    return await Step(kind, args, pace=pace, wait=wait, hold=hold).__aenter__()
+    return await Step(kind, args, pace=pace, wait=wait, hold=hold)._ask_async()
 
 
 def lockout(detail: object = None) -> NoReturn:

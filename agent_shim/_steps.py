@@ -80,6 +80,19 @@ class Step:
             raise TypeError("`check` looks into a keyed action. Give a `key` too.")
 
     def __enter__(self: Self) -> Self:
+        self._promise_report()
+        return self._ask()
+
+    async def __aenter__(self: Self) -> Self:
+        self._promise_report()
+        return await self._ask_async()
+
+    def _promise_report(self) -> None:
+        """So that identical calls in flight together are not taken for a loop."""
+        if "args" in self._request:
+            self._request["reports"] = True
+
+    def _ask(self: Self) -> Self:
         line = self._line()
         link = _link.take()
         reply = link.ask(line)
@@ -89,12 +102,12 @@ class Step:
             reply = link.ask(checking.line())
             if reply.get("ok"):
                 reply = link.ask(line)
-        return self if self._admitted(link, reply) else self.__enter__()
+        return self if self._admitted(link, reply) else self._ask()
 
-    async def __aenter__(self: Self) -> Self:
+    async def _ask_async(self: Self) -> Self:
         line = self._line()
         if "key" not in self._request:
-            return self if self._admitted(None, await _link.ask_async(line)) else await self.__aenter__()
+            return self if self._admitted(None, await _link.ask_async(line)) else await self._ask_async()
         link = await _link.take_async()
         reply = await link.ask_async(line)
         while reply == _CHECK_IT and self._check:
@@ -103,7 +116,7 @@ class Step:
             reply = await link.ask_async(checking.line())
             if reply.get("ok"):
                 reply = await link.ask_async(line)
-        return self if self._admitted(link, reply) else await self.__aenter__()
+        return self if self._admitted(link, reply) else await self._ask_async()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if report := self._report(error):

@@ -63,7 +63,7 @@ def act(
     step = agent_shim.step(kind, args, check=(lambda: _run_check(check)) if check else None, **how)
     with supervised():
         try:
-            step.__enter__()
+            (step.__enter__ if command else step._ask)()
         except (agent_shim.Refused, agent_shim.Stopped) as refusal:
             return _tell(refusal, as_json, has_command=bool(command))
         if as_json or not command:

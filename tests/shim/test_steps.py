@@ -198,6 +198,18 @@ def test_a_loop_is_refused_with_a_reason_but_writes_that_return_nothing_are_not(
     """)
 
 
+def test_identical_steps_in_flight_together_are_no_loop(agent):
+    agent.run("""
+        together = threading.Barrier(8)
+        @shim.guard("sample")
+        def sample(prompt):
+            return together.wait(10)
+        assert sorted(concurrent.futures.ThreadPoolExecutor(8).map(sample, ["a poem"] * 8)) == list(range(8))
+        shim.act("like", "same"), shim.act("like", "same")
+        raised(shim.Denied, shim.act, "like", "same")
+    """)
+
+
 def test_an_explained_empty_answer_still_counts_as_empty(rig, agent):
     agent.run("""
         assert shim.explain_empty([0], "Stop.") == [0] and shim.explain_empty(0, "Stop.") == 0

@@ -5,6 +5,7 @@ after a trip the rest of that start of the agent: a person is taken to have resu
 """
 
 from decimal import Decimal
+from math import inf
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -84,13 +85,15 @@ class Replayer:
         self.engine = _SameNumbers(replace(config, rhythm_warning=False, alerts=Alerts(baseline=False)))
         self.state = self.engine.state
         self.engine.sightings, self.engine.twins = _EachCallOnce(), _EachTurnOnce(self.state)
-        self._is_timed = bool(config.run.time or config.run.call_time or config.run.call_time_by_kind)
+        timed = (config.run.time, config.run.call_time, *config.run.call_time_by_kind.values())
+        self._shortest_timer = min(filter(None, timed), default=inf)
+        self._look_at = 0.0  # No timer falls due before this.
         self._firings: dict[tuple[str, str], Firing] = {}
         self._cut_runs: dict[str, bool] = {}  # Whether leaving the run out is a saving, as opposed to a delay.
         self._cut_lanes: dict[str, bool] = {}
         self._skipped: dict[int, bool] = {}  # The same, for steps whose `done` may follow.
         self.stopped: set[str] = set()  # Every run that a stop or a trip named.
-        self._terms = Terms(since=float("inf"))
+        self._terms = Terms(since=inf)
 
     def feed(self, batch: list[Record]) -> None:
         if not batch:
@@ -98,10 +101,9 @@ class Replayer:
         result, engine = self.result, self.engine
         result.records += len(batch)
         result.first_at, result.last_at = result.first_at or batch[0].at, batch[-1].at
-        recorded, outbox, is_open, is_timed = result.recorded, engine.outbox, self.state.open, self._is_timed
-        next_due = engine.timers.next_due
+        recorded, outbox, is_open = result.recorded, engine.outbox, self.state.open
         for index, record in enumerate(batch):
-            if is_timed and (due := next_due()) is not None and due <= record.at:
+            if record.at >= self._look_at:
                 self._fire_timers(record)
             try:
                 if type(record) is Done:
@@ -192,6 +194,7 @@ class Replayer:
                 each.sync_pause(state.awake(record.at))
         elif isinstance(record, _CARRIED_OVER) or (isinstance(record, records.Resume) and record.reset):
             engine.apply(record)
+            self._look_at = 0.0  # The clock may have moved.
 
     def _begin(self, begin: Begin) -> None:
         if begin.process:
@@ -233,6 +236,7 @@ class Replayer:
             if breach := self.engine.tick(now):
                 self._halt(breach, now)
             self._collect()
+        self._look_at = min(due or inf, record.at + self._shortest_timer)
 
     def _turned_away(self, verdict: Verdict, request: Step | Begin | Refused) -> bool:
         """Returns whether that is a saving."""

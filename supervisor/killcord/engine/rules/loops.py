@@ -114,7 +114,7 @@ class Loops(Rule):
                 name, how = "repeat", "with the same arguments and no change in the result"
             return self._breach(step, run, name, f"{step.kind} was repeated {how}", call.same + 1, allowed)
         if call.unanswered >= allowed and call.asked >= memory.news:
-            if any(step.kind in each.loops.answering for each in self.state.with_process(run)):
+            if step.reports or any(step.kind in each.loops.answering for each in self.state.with_process(run)):
                 allowed = IN_FLIGHT  # Their results are on the way, and may differ.
             if call.unanswered >= allowed:
                 reason = f"{step.kind} was repeated with the same arguments, and no result was reported"

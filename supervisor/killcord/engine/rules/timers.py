@@ -117,10 +117,11 @@ class Timers(Rule):
 
     def note_step(self, step: Step, run: Run) -> None:
         if limit := self.call_time(step.kind):
-            awake = self.state.awake(step.at)
+            awake = run.heard_at  # That is, now.
             run.open.pop(step.n, None)
             run.awaited[step.n] = run.elapsed(awake) + limit
-            self._arm(run.id, awake + limit)
+            if awake + limit < self._alarms.get(run.id, inf):  # Seldom, so the call is spared.
+                self._arm(run.id, awake + limit)
 
     def note_other(self, record: Record) -> None:
         if isinstance(record, Begin):
