@@ -1,26 +1,21 @@
 """The docs and the reader agree."""
 
 import re
-import textwrap
 from typing import get_args
 
 import pytest
 
 from killcord.config import load, tables
 from killcord.config.schema import Config
-from rig import ROOT
+from pages import PAGES, blocks
 
 TABLES = {"Top level": Config} | {f"`{header}`": cls for header, cls in tables.tables()}
-BLOCKS = {
-    f"{page.name}-{number}": textwrap.dedent(block)
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
-    for number, block in enumerate(re.findall(r"(?ms)^ *```toml\n(.*?)^ *```", page.read_text()), 1)
-}
+BLOCKS = blocks("toml")
 
 
 @pytest.mark.parametrize("title", TABLES)
 def test_the_reference_lists_each_setting_and_no_other(title):
-    section = (ROOT / "docs/config.md").read_text().partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+    section = PAGES["docs/config.md"].partition(f"\n## {title}\n")[2].partition("\n## ")[0]
     listed = {key for cell in re.findall(r"(?m)^\| (`.*?) \|", section) for key in re.findall(r"`(\w+)`", cell)}
     subtables = {cls for _, cls in tables.tables(TABLES[title])}
     settings = tables.settings(TABLES[title]).items()
