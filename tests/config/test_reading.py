@@ -77,7 +77,7 @@ def test_paths_start_at_the_file_and_flags_add_to_it(read, tmp_path):
     assert config.state_dir == str(tmp_path / "state")
     assert [limit.max for limit in config.limit] == [5, 2]
     with pytest.raises(ConfigError, match=r"^the command line: run\.usd"):
-        read("", run={"usd": "lots"})
+        read("# Nothing yet.", run={"usd": "lots"})
 
 
 MISTAKES = [
@@ -134,6 +134,9 @@ MISTAKES = [
     ("[[lockout]]\nmatch = 'LOCKOUT\u00a0DETECTED'", "U+00A0"),
     ("[approval]\nkind = 'publish\u200b'", "U+200B"),
     ("```toml\nname = 'x'\n```", "Remove the ``` lines"),
+    ("[approval]\nkind = 'publish.'", "Did you mean 'publish'?"),
+    ("[approval]\nkind = '\uff50\uff4f\uff53\uff54'", "Did you mean 'post'?"),
+    *[(blank, "is empty") for blank in ("", "\ufeff\r\n")],
     ("name: bot", "not YAML"),
     ("; note", "comment with #"),
     ("name\u00a0= 'x'", "non-breaking space"),

@@ -86,6 +86,13 @@ def test_the_printed_command_runs_with_every_flag_and_no_other_variable(rig):
     assert all(bound in done.stderr for bound in ("7 actions in 1h, then only warn", "9 actions in 24h", "5m"))
 
 
+def test_install_names_the_keys_that_it_leaves_behind(rig, calls):
+    env = rig.env | {"ONE_API_KEY": "dummy", "ONE_BASE_URL": "dummy"}
+    said = rig.cli("install", "--launchd", "--env", "ONE_API_KEY", *COMMAND, env=env).stdout
+    assert "install again with: --env ONE_BASE_URL\n" in said
+    assert "dummy" not in said
+
+
 def test_launchctl_is_retried_while_the_old_job_unloads(rig, calls):
     path = rig.home / "Library/LaunchAgents/killcord.bot.plist"
     assert rig.cli("install", "--launchd", *COMMAND).returncode == 0

@@ -1,16 +1,15 @@
-"""`demo`, `init`, `check` and `completion`."""
+"""`demo`, `init` and `check`."""
 
 import os
 import pty
 import re
-import shutil
 import subprocess
-import sys
 
 import pytest
 
 from killcord.cli.init import PRESETS
-from rig import ROOT, need, wait_for
+from pages import blocks
+from rig import ROOT, wait_for
 from telegram_server import TelegramServer
 
 
@@ -28,6 +27,9 @@ def test_the_demo_tells_its_story_and_leaves_nothing(rig):
     assert re.findall(r"sent reply (\d+)", done.stdout) == list("12345")
     assert re.search(r"(?s)reply 5.*LOCKED.*\$ killcord run.*LOCKED.*Resumed.*finished", done.stdout)
     assert len(done.stdout.splitlines()) <= 25
+    (shown,) = (block for place, block in blocks("console").items() if place.startswith("README"))
+    # The warning and the reply that it is about come from two processes, in either order.
+    assert set(shown.splitlines()) <= set(done.stdout.splitlines()), "the README's excerpt is out of date"
     assert [*rig.home.iterdir(), *(rig.root / "tmp").iterdir()] == []
 
 
@@ -162,6 +164,12 @@ def test_check_warns_of_a_bot_that_reports_nothing(rig, config):
     assert rig.json("check")["warnings"] == []
 
 
+def test_check_believes_a_script_that_reports_its_own_turns(rig):
+    rig.config('command = ["python3", "bot.py"]\nproxy = false\n[run]\nusd = 5')
+    (rig.work / "bot.py").write_text("with agent_shim.turn(): ...")
+    assert rig.json("check")["warnings"] == []
+
+
 def test_check_knows_what_is_in_force_and_what_fed_it(rig):
     limit = '[[limit]]\nkind = "replly"\nper = "1h"\nmax = '
     rig.config(limit + "5")
@@ -176,20 +184,3 @@ def test_check_knows_what_is_in_force_and_what_fed_it(rig):
     assert rig.json("check")["differences"] == []
     rig.config(limit + "'many'")
     assert rig.cli("check").returncode == 125
-
-
-COMPLETE = {
-    "bash": """eval "$(killcord completion bash)"; COMP_WORDS=(killcord init soc); COMP_CWORD=2
-        _killcord_completion killcord; echo "${COMPREPLY[@]}" """,
-    "zsh": """autoload -U compinit; compinit -uD; eval "$(killcord completion zsh)"
-        words=(killcord init soc); CURRENT=3
-        compadd() { print -l -- "${(P@)@[-1]}"; }; $_comps[killcord]""",
-    "fish": "killcord completion fish | source; complete --do-complete 'killcord init soc'",
-}
-
-
-@pytest.mark.parametrize("shell", COMPLETE)
-def test_completion_works_in_the_real_shell(rig, shell):
-    need(shutil.which(shell) and (shell, sys.platform) != ("bash", "darwin"), f"a recent {shell} is not installed")
-    done = subprocess.run([shutil.which(shell), "-c", COMPLETE[shell]], env=rig.env, capture_output=True, text=True)
-    assert done.stdout.split() == ["social-bot"], done.stderr

@@ -18,6 +18,17 @@ _SECTIONS = {
     "Shell": {"completion": "completion"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+# What other tools call them. Spelling alone would take `kill` for `drill`.
+_ALSO_CALLED = {
+    "run": ("start",),
+    "trip": ("stop", "kill", "lock", "pause", "halt"),
+    "resume": ("unlock", "reset", "restart", "continue"),
+    "status": ("ls", "list", "ps", "show"),
+    "reject": ("deny",),
+    "approve": ("allow",),
+    "check": ("validate", "config"),
+    "--help": ("help",),
+}
 
 
 class Commands(click.Group):
@@ -30,7 +41,8 @@ class Commands(click.Group):
                 return None
             from killcord.config.values import suggest
 
-            ctx.fail(f"No such command {cmd_name!r}. {suggest(cmd_name, _MODULES)}")
+            meant = [f"Did you mean {name!r}?" for name, others in _ALSO_CALLED.items() if cmd_name in others]
+            ctx.fail(f"No such command {cmd_name!r}. {meant[0] if meant else suggest(cmd_name, _MODULES)}")
         command: click.Command = getattr(import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name)
         return command
 
@@ -57,6 +69,8 @@ def main() -> None:
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()
+        if isinstance(error, click.UsageError) and (hint := _usage_hint(error)):
+            click.echo(hint, err=True)
         status = EXIT_ERROR
     except click.Abort:
         status = 130
@@ -65,6 +79,17 @@ def main() -> None:
     except (KillcordError, OSError) as error:
         from killcord.text import plain_lines
 
-        click.echo(f"killcord: {plain_lines(str(error))}", err=True)
+        path = getattr(error, "filename", None)
+        said = f"cannot use {path}: {error.strerror}." if path and isinstance(error, OSError) else str(error)
+        click.echo(f"killcord: {plain_lines(said)}", err=True)
         status = EXIT_ERROR
     sys.exit(status)
+
+
+def _usage_hint(error: click.UsageError) -> str:
+    ctx = error.ctx
+    if ctx and not ctx.parent and isinstance(error, click.NoSuchOption):
+        return f"Options go after the command: killcord COMMAND {error.option_name} …"
+    if ctx and "extra argument" in error.message and any("--name" in param.opts for param in ctx.command.params):
+        return f"To choose an agent: {ctx.command_path} --name AGENT"
+    return ""

@@ -1,5 +1,6 @@
 import os
 import re
+import shlex
 import sys
 
 import click
@@ -40,7 +41,8 @@ print("bot: sent one reply, and finished")
 
 
 @click.command()
-def demo() -> None:
+@click.option("-c", "--config", "file", metavar="FILE", help="End by saying how to rehearse this config.")
+def demo(file: str | None) -> None:
     """Watch a runaway bot get killed and stay down.
 
     It takes seconds, needs no network or keys, and leaves nothing behind.
@@ -61,6 +63,8 @@ def demo() -> None:
         (work / "bot.py").write_text(_MENDED_BOT)
         _show(scratch, "resume --reset", 0)
         _show(scratch, "run -- python bot.py", 0)
+    if file:
+        _narrate(f"\nThat was the demo's own config. To see your bounds fire: killcord drill -c {shlex.quote(file)}")
 
 
 def _narrate(text: str) -> None:
@@ -80,7 +84,7 @@ def _show(scratch: str, words: str, expected: int) -> None:
         [sys.executable, "-P", "-m", "killcord", *args],
         cwd=os.path.join(scratch, "bot"),
         env={"PATH": os.defpath, "HOME": os.path.join(scratch, "home"), "PYTHONUTF8": "1"}
-        | {name: os.environ[name] for name in ("TZ", "PYTHONPATH") if name in os.environ},
+        | {name: os.environ[name] for name in ("TZ", "PYTHONPATH", "LD_LIBRARY_PATH") if name in os.environ},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

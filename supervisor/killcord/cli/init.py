@@ -172,5 +172,7 @@ def _save(path: Path, text: str) -> None:
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
+    except OSError as error:
+        raise KillcordError(f"cannot write {path}: {error.strerror}. Choose another place with -c.") from None
     finally:
         draft.unlink(missing_ok=True)

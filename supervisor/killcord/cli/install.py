@@ -54,6 +54,7 @@ def install(
     command that `run` takes.
     """
     from killcord.insight.review import missing_commands
+    from killcord.service.manager import SUDO
     from killcord.service.plan import adopt_account, make_plan
 
     if run_as and not system:
@@ -70,7 +71,7 @@ def install(
         return _print({str(path): text for path, text in manager.render(plan).items()}, as_json=as_json)
     _require_rights("install", system=system)
     if missing := missing_commands(config):
-        raise KillcordError(missing[0] + ' Under sudo, keep yours with: sudo env PATH="$PATH" killcord …' * system)
+        raise KillcordError(missing[0] + f" Under sudo, keep yours with: {SUDO}killcord …" * system)
     if not manager.installed() and (info := folder.supervisor()):
         raise KillcordError(f"{config.name} is already running (pid {info.pid}). Stop it, then install it.")
     is_disputed = enforced.choose(folder, config).is_disputed
@@ -82,6 +83,9 @@ def install(
     if is_locked:
         state = f"It is locked, so the agent stays down until you run: {folder.command('resume')}"
     lines = [*(f"Wrote {path}" for path in files), state, f"Its state: {folder.command('status')}"]
+    if plan.left_behind:
+        flags = " ".join(f"--env {name}" for name in plan.left_behind)
+        lines.append(f"It does not get this shell's keys and base URLs. If it needs them, install again with: {flags}")
     if is_disputed:
         lines.append(f"The config changed while the agent ran. To accept the change, run: {folder.command('reload')}")
     return click.echo("\n".join(map(plain, lines + manager.advice(plan))))
@@ -126,11 +130,12 @@ def _manager(name: str, *, system: bool, launchd: bool) -> Manager:
 
 def _require_rights(verb: str, *, system: bool) -> None:
     from killcord.process.tree import MARKER
+    from killcord.service.manager import SUDO
 
     if MARKER in os.environ:
         raise KillcordError(f"`{verb}` is refused from inside an agent's tree. A person must run it.")
     if system and os.geteuid():
-        raise KillcordError(f'--system needs root. Run: sudo env PATH="$PATH" killcord {verb} --system …')
+        raise KillcordError(f"--system needs root. Run: {SUDO}killcord {verb} --system …")
 
 
 def _interval(text: str | None) -> int | None:

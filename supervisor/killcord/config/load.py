@@ -1,5 +1,6 @@
 """Finds the config, reads it, adds the flags, and works out the agent's name and state folder."""
 
+import codecs
 import os
 import re
 import stat
@@ -74,6 +75,8 @@ def read_bytes(path: str) -> bytes:
         ) from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, which no config needs. Check that it is the right file.")
+    if not data.removeprefix(codecs.BOM_UTF8).strip() and path != os.devnull:
+        raise ConfigError(f"{path} is empty, as a failed save leaves it. Write its bounds again, or delete it.")
     return data
 
 

@@ -4,6 +4,7 @@ import datetime
 import difflib
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 
@@ -163,7 +164,7 @@ def url(value: object) -> str:
 
 def name(value: object) -> str:
     if not re.fullmatch(r"\w[\w.@-]{0,63}", text(value).strip(), re.ASCII):
-        raise ValueError('cannot name a folder or a service. Use up to 64 letters, digits, "-", "_", "." and "@".')
+        raise ValueError('cannot name a folder or a service. Use up to 64 of a-z, A-Z, 0-9, "-", "_", "." and "@".')
     return str(value).strip()
 
 
@@ -187,6 +188,8 @@ def kinds(value: object) -> tuple[str, ...]:
         if len(parts := re.split(r"[,|]", kind)) > 1:
             listed = [part.strip() for part in parts]
             raise ValueError(f"would match only a kind with that exact name. Write a list: {listed}.")
+        if (meant := re.sub(r"(?<=\w)[.;]$", "", unicodedata.normalize("NFKC", kind))) != kind and meant.isascii():
+            raise ValueError(f"would match only a kind with that exact name. Did you mean {meant!r}?")
         if kind.lower() in ("all", "any"):
             raise ValueError('would match only a kind with that exact name. For every kind, write "*".')
         if re.search(r"^\^|\$$|\.\+|(?:^|_)\.\*", kind):

@@ -41,7 +41,7 @@ def idle_bounds(config: Config) -> list[str]:
         found.append("the file sets no bound, so only the built-in ones apply. `killcord init` writes examples.")
     counts = {limit.count for limit in config.limits}
     metered = [count for count in ("turns", "tokens", "usd") if count in counts or getattr(config.run, count)]
-    if metered and config.proxy is False:
+    if metered and config.proxy is False and not any(re.search(rb"\bturn\(", it) for it in _sources(config).values()):
         found.append(
             f"proxy = false, so nothing feeds the bounds on {', '.join(metered)} "
             "unless the agent reports each model call with agent_shim.turn."
@@ -62,14 +62,19 @@ def silent_scripts(config: Config) -> list[str]:
         needs += ["limits on actions"] * any(limit.count == "actions" for limit in own_limits)
         needs += ["quiet hours"] * any(hours.on_breach != "sleep" for hours in config.quiet_hours)
     needs += ["approvals"] * bool(config.approval.rules) + ["declared runs"] * (config.run.unit == "declared")
-    found = []
-    for script in filter(os.path.isfile, dict.fromkeys(_script(lane.command, config.workdir) for lane in config.lanes)):
+    return [
+        f"{script} never mentions agent_shim or killcord. Unless something that it calls does, nothing "
+        f'will feed the {", ".join(needs)}. Call agent_shim.act("reply") before each action, for example.'
+        for script, source in _sources(config).items()
+        if needs and not re.search(rb"(?i)agent_shim|killcord", source)
+    ]
+
+
+def _sources(config: Config) -> dict[str, bytes]:
+    found = {}
+    for script in filter(os.path.isfile, (_script(lane.command, config.workdir) for lane in config.lanes)):
         with contextlib.suppress(OSError), open(script, "rb") as source:
-            if needs and not re.search(rb"(?i)agent_shim|killcord", source.read(_MAX_SCRIPT_BYTES)):
-                found.append(
-                    f"{script} never mentions agent_shim or killcord. Unless something that it calls does, nothing "
-                    f'will feed the {", ".join(needs)}. Call agent_shim.act("reply") before each action, for example.'
-                )
+            found[script] = source.read(_MAX_SCRIPT_BYTES)
     return found
 
 

@@ -12,6 +12,8 @@ from killcord.errors import KillcordError
 from killcord.service.plan import MARK, Plan
 from killcord.store import disk
 
+SUDO = 'sudo env PATH="$PATH" '  # sudo's own PATH has neither killcord nor the agent.
+
 
 class Manager(ABC):
     def __init__(self, name: str, *, system: bool) -> None:
@@ -76,7 +78,7 @@ class Manager(ABC):
 
     @property
     def uninstall_command(self) -> str:
-        return f"{'sudo ' * self.system}killcord uninstall --name {self.name}{' --system' * self.system}"
+        return f"{SUDO * self.system}killcord uninstall --name {self.name}{' --system' * self.system}"
 
 
 def fill(folder: str, template: str, **values: object) -> str:

@@ -14,8 +14,9 @@ from killcord.text import digest
 
 MARK = "Written by `killcord install`, which replaces any edits."
 
-# They decide where programs and state are found, and which hours are quiet.
-_INHERITED = ("LANG", "LC_ALL", "TZ", "XDG_STATE_HOME")
+# They decide where libraries and state are found, and which hours are quiet.
+_INHERITED = ("LANG", "LC_ALL", "LD_LIBRARY_PATH", "TZ", "XDG_STATE_HOME")
+_PROVIDER_SETTINGS = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_API_BASE")
 _WIND_DOWN_S = 30  # After the agent's grace: confirming the deaths, the last alert and the checkpoint.
 
 
@@ -34,6 +35,11 @@ class Plan(Struct, kw_only=True):
     def mark(self) -> str:
         """Heads each file, so that nobody else's is ever replaced, nor that of another agent with the same name."""
         return f"{MARK} Agent {digest(os.fsencode(self.state_dir))[:12]}."
+
+    @property
+    def left_behind(self) -> list[str]:
+        """Variables of this shell that an agent is likely to miss."""
+        return sorted(it for it in os.environ.keys() - self.private_environment if it.endswith(_PROVIDER_SETTINGS))
 
 
 def make_plan(
