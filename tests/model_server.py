@@ -34,7 +34,7 @@ _ENDPOINTS = {
 @dataclass
 class Call:
     name: str
-    args: dict
+    args: dict | str  # Text makes it a custom tool call, in Responses.
     id: str = ""  # The server makes one up.
 
 
@@ -91,9 +91,12 @@ class Seen:
     @property
     def tools(self):
         """The names of the tools on offer."""
-        offered = []
-        for tool in self.body.get("tools") or []:
-            offered += tool.get("functionDeclarations") or tool.get("function_declarations") or [tool]
+        offered, items = [], self.body.get("input")
+        in_history = [tool for item in items for tool in item.get("tools", ())] if isinstance(items, list) else []
+        for tool in self.body.get("tools") or in_history:
+            offered += (
+                tool.get("functionDeclarations") or tool.get("function_declarations") or tool.get("tools", [tool])
+            )
         return [tool.get("function", tool).get("name") for tool in offered]
 
     @property
@@ -106,7 +109,7 @@ class Seen:
             for part in [turn, *(parts if isinstance(parts, list) else [])]:
                 if part.get("role") == "tool" or part.get("type") == "tool_result":
                     found.append(part.get("content"))
-                elif part.get("type") == "function_call_output":
+                elif part.get("type") in ("function_call_output", "custom_tool_call_output"):
                     found.append(part["output"])
                 elif part.get("type") == "function_result":
                     found.append(part["result"])
@@ -120,6 +123,8 @@ class Seen:
 
     def shell(self, command):
         """A call to this client's shell tool. A side request that offers none, say for a title, gets text."""
+        if "exec" in self.tools:  # Codex's newer models call tools from JavaScript.
+            return Call("exec", f"text(await tools.exec_command({json.dumps({'cmd': command})}))")
         name = next((name for name in self.tools if name in _SHELL_TOOLS), None)
         return Call(name, {_SHELL_TOOLS[name]: command}) if name else "done"
 
@@ -192,7 +197,9 @@ def _responses(seen, reply):
     items = [{"type": "message", "id": f"msg_{seen.number}", "role": "assistant", "content": [part]}] * bool(reply.text)
     for call in reply.calls:
         item = {"type": "function_call", "id": f"fc_{call.id}", "call_id": call.id, "name": call.name}
-        items.append(item | {"arguments": json.dumps(call.args)})
+        is_custom = isinstance(call.args, str)
+        given = {"type": "custom_tool_call", "input": call.args} if is_custom else {"arguments": json.dumps(call.args)}
+        items.append(item | given)
     items = [item | {"status": "completed"} for item in items]
     whole = {"id": f"resp_{seen.number}", "object": "response", "created_at": 1, "model": seen.model}
     whole |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": [], "status": "completed", "output": items}
@@ -204,6 +211,8 @@ def _responses(seen, reply):
             at |= {"content_index": 0}
             empty, inner = {"content": []}, [{"type": "response.content_part.added", "part": part | {"text": ""}}]
             inner += [{"type": "response.output_text.delta", "delta": half} for half in _halves(reply.text)]
+        elif "input" in item:
+            empty, inner = {"input": ""}, [{"type": "response.custom_tool_call_input.delta", "delta": item["input"]}]
         else:
             kind = "response.function_call_arguments.delta"
             empty, inner = {"arguments": ""}, [{"type": kind, "delta": half} for half in _halves(item["arguments"])]

@@ -43,6 +43,10 @@ COMPACTED = [{"type": kind, "input_tokens": M, "output_tokens": 0} for kind in (
 SEARCHED = {"input_tokens": M, "output_tokens": 0, "server_tool_use": {"web_search_requests": 100}}
 THOUGHT = {"promptTokenCount": M, "thoughtsTokenCount": M, "toolUsePromptTokenCount": M}
 OVERCACHED = {"prompt_tokens": M, "completion_tokens": 0, "prompt_tokens_details": {"cached_tokens": 2 * M}}
+ADVICE = {"type": "advisor_message", "model": "claude-opus-4-5", "input_tokens": M, "output_tokens": M}
+SEARCHES = [{"type": "web_search_call", "action": {"type": action}} for action in ("search", "search", "open_page")]
+RESEARCHED = {"usage": {"input_tokens": M, "output_tokens": 0}, "output": SEARCHES}
+RESEARCHING = [{"type": "response.output_item.done", "item": item} for item in SEARCHES]
 PLAIN = {"prompt_tokens": M, "completion_tokens": 0}
 
 
@@ -53,7 +57,10 @@ PLAIN = {"prompt_tokens": M, "completion_tokens": 0}
         (Anthropic, "claude-haiku-4-5", stream(anthropic_start(cache_creation_input_tokens=M), CLOSING), "6.25"),
         (Anthropic, "claude-haiku-4-5", stream(anthropic_start(**HOUR), CLOSING, end="\r\n"), "7"),
         (Anthropic, "claude-haiku-4-5", {"usage": COMPACTED[1] | {"iterations": COMPACTED}}, "2"),
+        (Anthropic, "claude-haiku-4-5", {"usage": COMPACTED[1] | {"iterations": [COMPACTED[1], ADVICE]}}, "31"),
         (Anthropic, "claude-haiku-4-5", {"usage": SEARCHED}, "2"),
+        (Responses, "gpt-4o", RESEARCHED, "2.52"),
+        (Responses, "gpt-4o", stream(*RESEARCHING, {"type": "response.completed", "response": RESEARCHED}), "2.52"),
         (Chat, "gpt-4o", {"usage": PLAIN | {"total_tokens": 2 * M}}, "12.5"),
         (Chat, "gpt-4o", {"usage": OVERCACHED}, "2.5"),
         (Chat, "gpt-4o", {"usage": PLAIN, "service_tier": "priority"}, "4.25"),
@@ -100,6 +107,11 @@ def test_openrouter_is_believed_about_its_own_price():
 def test_a_reply_without_a_final_usage_report_is_never_free(api, data):
     bill = bill_for(api, "gpt-4o", data)
     assert bill.input_tokens > 0 and bill.output_tokens >= 1000 and "proxy:no usage" in bill.warnings
+
+
+def test_a_call_left_running_in_the_background_costs_all_that_it_may_write():
+    queued = {"status": "queued", "usage": None}
+    assert bill_for(Responses, "gpt-4o", queued, background=True, max_output_tokens=90_000).output_tokens == 90_000
 
 
 def test_an_estimate_does_not_take_a_picture_for_text():

@@ -16,6 +16,8 @@ from killcord.engine.state import State
 
 ABANDONED = "*"  # As the `call` of a `done`: any timed call that its hook left open.
 UNNAMED = "~"  # Starts a `call` that a hook made up, because its client gave none.
+_UNKNOWN_TO_MODEL = (UNNAMED, "exec-")  # Codex makes up the id of a call from inside a script.
+_HOOK_NAMES = {"exec_command": "Bash", "shell_command": "Bash"}  # What Codex's hooks call its shell.
 
 _NAMED_KEPT = 20_000  # Calls with an id, which are looked up.
 _RECENT_KEPT = 512  # All calls, which are searched.
@@ -98,13 +100,13 @@ class Sightings:
 
 
 def _ids_differ(one: Step, other: Step) -> bool:
-    return one.call != other.call and all(step.call and not step.call.startswith(UNNAMED) for step in (one, other))
+    return one.call != other.call and all(it.call and not it.call.startswith(_UNKNOWN_TO_MODEL) for it in (one, other))
 
 
 @lru_cache(maxsize=4096)
 def _is_same_tool(one: str, other: str) -> bool:
     """Clients put the server's name before an MCP tool's, as in `mcp__mail__send`, and replace its punctuation."""
-    short, long = sorted((re.sub(r"\W", "_", kind) for kind in (one, other)), key=len)
+    short, long = sorted((re.sub(r"\W", "_", _HOOK_NAMES.get(kind, kind)) for kind in (one, other)), key=len)
     return long == short or long.endswith("_" + short)
 
 

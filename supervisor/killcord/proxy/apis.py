@@ -15,7 +15,11 @@ Json = dict[str, Any]
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 # What Codex and Gemini CLI add to a command's output, different every time.
-_VOLATILE = re.compile(r"(?m)^(Chunk ID|Wall time|Process Group PGID|Background PIDs): [\w., ]*")
+_VOLATILE = re.compile(
+    r"(?m)^(Chunk ID:|Wall time|Process Group PGID:|Background PIDs:)[\w.,: ]*"
+    r'|"chunk_id":"\w+","wall_time_seconds":[\d.e-]+'
+)
+_SCRIPTED_TOOL = re.compile(r"\btools\.(\w+)\(")
 
 
 class ToolCall(Struct, eq=False):
@@ -69,6 +73,7 @@ class Api:
         self.usage: Json = {}
         self.error: Any = None
         self.output_chars = 0
+        self.searches: dict[str, int] = {}  # Those billed by the piece that the usage leaves out.
         self.is_final = False  # The usage covers the whole reply.
         self.is_over = False  # The client may stop reading here.
         self._calls: dict[object, ToolCall] = {}
@@ -76,6 +81,12 @@ class Api:
     @property
     def calls(self) -> list[ToolCall]:
         return [ToolCall(it.id, it.name, parsed("".join(it.fragments) or it.args)) for it in self._calls.values()]
+
+    @property
+    def side_calls(self) -> list[Json]:
+        """Work that Anthropic bills but leaves out of the totals. An advisor's names its own model."""
+        iterations = (it for it in _blocks(self.usage.get("iterations")) if isinstance(it, dict))
+        return [it for it in iterations if it.get("type") in ("compaction", "advisor_message")]
 
     def note(self, body: Json) -> None:
         """Usage is cumulative, and a later report may leave out or null what an earlier one gave."""
@@ -198,6 +209,13 @@ class Chat(Api):
 class Responses(Api):
     extractor = "openai", "responses"
     history = "input"
+    _SEARCHES: ClassVar = {"web_search_call": "web_searches", "file_search_call": "storage_searches"}
+
+    def keep(self, message: Json) -> None:
+        super().keep(message)
+        count = self._SEARCHES.get(message.get("type", ""))
+        if count and (message.get("action") or {}).get("type", "search") == "search":  # Opening a page is free.
+            self.searches[count] = self.searches.get(count, 0) + 1
 
     def event(self, event: Json) -> None:
         match event["type"]:
@@ -205,7 +223,7 @@ class Responses(Api):
                 self.keep(event["item"])
             case "response.completed" | "response.incomplete" | "response.failed":
                 self.is_over = True
-                self.whole(event["response"] | ({"output": []} if self._calls else {}))
+                self.whole(event["response"] | ({"output": []} if self._calls or self.searches else {}))
             case "error":
                 self.error, self.is_over = event.get("error") or event, True
             case _ if isinstance(delta := event.get("delta"), str):
@@ -221,7 +239,11 @@ class Responses(Api):
         kind = message.get("type", "")
         if kind.endswith("_call") and message.get("call_id"):
             given = (message[key] for key in ("arguments", "input", "action", "actions", "operation") if key in message)
-            yield ToolCall(message["call_id"], message.get("name") or kind.removesuffix("_call"), next(given, None))
+            call = ToolCall(message["call_id"], message.get("name") or kind.removesuffix("_call"), next(given, None))
+            # Codex calls its tools from a script, and hooks report those and not the script. So it goes by their name.
+            if (kind, call.name) == ("custom_tool_call", "exec") and (used := _SCRIPTED_TOOL.findall(call.args)):
+                call.name = min(used, key=lambda name: name == "write_stdin")  # No hook fires for that one.
+            yield call
 
     @staticmethod
     def results_in(message: Json) -> Iterator[ToolResult]:

@@ -47,29 +47,43 @@ class Bills:
 
     def settle(self, prompt: Prompt, reply: Api, origin: str, seconds: float) -> Bill:
         bill = Bill(str(reply.model or prompt.model)[:256])
-        usage = usage_of(reply)
+        usage = usage_of(reply, reply.usage)
         if reply.error and not (usage or reply.output_chars):
             return bill  # Turned away before any work, as with an error status.
         if not (usage and reply.is_final):
             usage = _estimate(prompt, reply, usage, seconds)
             bill.warnings["proxy:no usage"] = (
                 f"a call to {bill.model or 'a model'} ended without reporting its usage, so it was charged a cautious "
-                "estimate. The agent may have interrupted it, or the provider cut it short."
+                "estimate. The agent interrupted it, the provider cut it short, or it runs in the background."
             )
         tiers = {"speed": reply.usage.get("speed"), "service_tier": reply.usage.get("service_tier") or reply.tier}
         context = {key: str(value) for key, value in tiers.items() if value}
-        cost = self.prices.cost(usage, (bill.model, prompt.model), origin, context)
-        bill.input_tokens, bill.output_tokens, bill.usd = int(usage.input_tokens), int(usage.output_tokens), cost.usd
+        if reply.searches:
+            usage += Usage(**reply.searches)
+        models = bill.model, prompt.model
+        self._charge(bill, usage, models, origin, context)
+        for report in reply.side_calls:
+            if usage := usage_of(reply, report):
+                self._charge(
+                    bill, usage, (str(report["model"])[:256],) if "model" in report else models, origin, context
+                )
         if origin == "https://openrouter.ai" and _is_amount(reply.usage.get("cost")) and not reply.usage.get("is_byok"):
-            bill.usd = Decimal(str(reply.usage["cost"]))  # Its price depends on whom it routed the call to.
-        elif not cost.is_listed:
-            bill.warnings[f"proxy:no price:{bill.model}"[:256]] = (
-                f"no price is known for the model {bill.model!r}, so it is charged a cautious estimate: "
-                f"${CAUTIOUS.input} in and ${CAUTIOUS.output} out, per million tokens. Set its price with [[price]]."
-            )
+            bill.usd, bill.warnings = Decimal(str(reply.usage["cost"])), {}  # It depends on who served the call.
         if reply.is_final and len(self._excess) < _MAX_MODELS:
             self._learn(prompt, bill)
         return bill
+
+    def _charge(self, bill: Bill, usage: Usage, models: tuple[str, ...], origin: str, context: dict[str, str]) -> None:
+        cost = self.prices.cost(usage, models, origin, context)
+        bill.input_tokens += int(usage.input_tokens)
+        bill.output_tokens += int(usage.output_tokens)
+        bill.usd += cost.usd
+        if not cost.is_listed:
+            bill.warnings[f"proxy:no price:{models[0]}"] = (
+                f"no price is known for the model {models[0]!r}, so it is charged a cautious estimate: "
+                f"${CAUTIOUS.input} in and ${CAUTIOUS.output} out, per million tokens. "
+                "Set its price with a [[price]] table in killcord's config."
+            )
 
     def _learn(self, prompt: Prompt, bill: Bill) -> None:
         sent, output = _size(prompt)
@@ -93,6 +107,8 @@ def _estimate(prompt: Prompt, reply: Api, partial: Usage | None, seconds: float)
         text, attachments = _ATTACHMENT.subn(b"", prompt.body)
         usage.input_tokens = len(text) // _BYTES_A_TOKEN + attachments * _ATTACHMENT_TOKENS + 1
     hidden = _HIDDEN_TOKENS + int(seconds * _HIDDEN_TOKENS_A_SECOND)
+    if prompt.is_background:  # It goes on at the provider, where its end cannot be seen.
+        hidden = prompt.max_output or _OPEN_ENDED_TOKENS
     shown = reply.output_chars // _BYTES_A_TOKEN
     usage.output_tokens = max(usage.output_tokens, min(shown + hidden, prompt.max_output or shown + hidden))
     return usage

@@ -12,7 +12,7 @@ from genai_prices.types import ModelInfo, ModelPrice, calc_unit_price
 from msgspec import Struct
 
 from killcord.config.schema import Price, matches
-from killcord.proxy.apis import MALFORMED, Api
+from killcord.proxy.apis import MALFORMED, Api, Json
 
 # Dollars per million tokens for a model with no price: above every provider's mainstream models.
 CAUTIOUS = Price((), Decimal(15), Decimal(75), cache_read=Decimal("1.5"), cache_write=Decimal("18.75"))
@@ -34,16 +34,12 @@ class Cost(Struct, frozen=True):
     is_listed: bool  # False if the cautious price was used.
 
 
-def usage_of(reply: Api) -> Usage | None:
+def usage_of(reply: Api, report: Json) -> Usage | None:
     """Its `input_tokens` include the cache, and its `output_tokens` the thinking."""
     provider, flavour = reply.extractor
-    report = reply.usage
     with contextlib.suppress(*MALFORMED):
-        extract = functools.partial(_TABLE.find_provider(None, provider, None).extract_usage, api_flavor=flavour)
-        usage = extract({reply.usage_key: report})[1]
-        for iteration in report.get("iterations") or ():
-            if iteration.get("type") == "compaction":  # Billed, but left out of the totals.
-                usage += extract({reply.usage_key: iteration})[1]
+        extract = _TABLE.find_provider(None, provider, None).extract_usage
+        usage = extract({reply.usage_key: report}, api_flavor=flavour)[1]
         # Some compatible servers show thinking only in the total.
         if (rest := (report.get("total_tokens") or 0) - usage.input_tokens) > usage.output_tokens:
             usage.output_tokens = rest

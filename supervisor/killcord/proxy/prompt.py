@@ -26,6 +26,7 @@ class Prompt:
         in_path = re.search(r"/models/([^:]+):", path)
         self.model: str = (self._get("model", str) or (in_path[1] if in_path else ""))[:256]
         self.wants_stream = bool(self._get("stream", bool))
+        self.is_background = bool(self._get("background", bool))
         settings = self._get("generationConfig", dict) or self._get("generation_config", dict) or {}
         cap = self._count(settings, *_OUTPUT_CAPS)
         self.max_output = cap and min(cap * (self._count(settings, "n", "candidateCount") or 1), _MAX_COUNT)
