@@ -58,7 +58,7 @@ def set_up(rig, name, server, *, own_hook=None, install=True):
             features.plugins = false
             model_providers.m = {{ name = "m", base_url = "{server.url}/v1", env_key = "CODEX_API_KEY" }}"""
         put(rig.home / ".codex/config.toml", settings)
-        flags = ["--skip-git-repo-check", "-s", "danger-full-access", "-m", "mock"]
+        flags = ["--skip-git-repo-check", "-s", "danger-full-access"]
         if own_hook:
             theirs = f'hooks.PreToolUse=[{{hooks=[{{type="command",command="{own_hook}"}}]}}]'
             flags += ["-c", theirs, "--dangerously-bypass-hook-trust"]
@@ -89,8 +89,12 @@ def sources(rig):
     return [act.get("source") for act in rig.records("act")]
 
 
-@each_client
-def test_ordinary_work_is_untouched_and_the_totals_are_what_the_server_billed(rig, name):
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("claude", []), ("codex", []), ("codex", ["-m", "gpt-4o"]), ("gemini", [])],
+    ids=["claude", "codex with scripts", "codex with plain tools", "gemini"],
+)
+def test_ordinary_work_is_untouched_and_the_totals_are_what_the_server_billed(rig, name, model):
     silent = [f"mkdir d{number}" for number in range(4)]
     probes = [f"test -e missing{number}" for number in range(6)]
     work = [*silent, *probes, "echo one > f; cat f", "cat f", "echo two >> f", "cat f"]
@@ -103,7 +107,7 @@ def test_ordinary_work_is_untouched_and_the_totals_are_what_the_server_billed(ri
     with ModelServer(script) as server:
         command = set_up(rig, name, server, own_hook=f"echo >> {rig.work}/theirs")
         settings = {path: path.read_bytes() for path in rig.home.rglob("*") if path.is_file()}
-        done = rig.cli("run", "--max-usd", "5", "--", *command)
+        done = rig.cli("run", "--max-usd", "5", "--", *command, *model)
     assert done.returncode == 0, done.stderr
     assert (rig.work / "f").read_text() == "one\ntwo\n"
     assert sources(rig) == ["hook"] * (len(work) + 3)
@@ -215,6 +219,44 @@ def test_codex_is_metered_with_its_built_in_provider(rig):
         program, *args = set_up(rig, "codex", server)
         rig.env["OPENAI_BASE_URL"] = f"{server.url}/v1"
         done = rig.cli("run", "--max-usd", "5", "--", program, "-c", "model_provider=openai", *args)
+    assert done.returncode == 0, done.stderr
+    assert sources(rig) == ["hook"] and report(rig)["tokens"] == server.tokens
+
+
+def test_the_proxy_alone_stops_a_loop_in_codexs_scripts(rig):
+    rig.config("hooks = false")
+    with ModelServer(lambda seen: seen.shell("echo same") if seen.step < 40 else "done") as server:
+        assert rig.cli("run", "--max-usd", "5", "--", *set_up(rig, "codex", server)).returncode == 124
+    assert rig.sentinel()["rule"] == "loop:repeat"
+    assert {act["kind"] for act in rig.records("act")} == {"exec_command"}
+
+
+def test_a_project_cannot_switch_codexs_hooks_off(rig):
+    put(rig.work / ".codex/config.toml", "features.hooks = false")
+    with ModelServer(shells("true")) as server:
+        command = set_up(rig, "codex", server)
+        with open(rig.home / ".codex/config.toml", "a") as settings:
+            settings.write(f'\nfeatures.codex_hooks = false\nprojects."{rig.work}".trust_level = "trusted"')
+        assert rig.cli("run", "--", *command).returncode == 0
+    assert sources(rig) == ["hook"]
+
+
+@pytest.mark.parametrize("place", ["repository", "main worktree", "global config"])
+def test_claude_is_guarded_wherever_its_settings_are(rig, place):
+    with ModelServer(shells("true")) as server:
+        command = set_up(rig, "claude", server)
+        settings = {"env": {"ANTHROPIC_BASE_URL": server.url}, "disableAllHooks": True}
+        (rig.home / ".claude/settings.json").unlink()
+        if place == "global config":
+            put(rig.home / ".claude.json", settings)
+        else:
+            top = rig.root if place == "repository" else rig.root / "main"
+            put(top / ".claude/settings.local.json", settings)
+            script = "git init; git -c user.name=a -c user.email=a@example.com commit --allow-empty -m first"
+            if place == "main worktree":
+                script += "; mv ../work/killcord.toml .; git worktree add ../work; mv killcord.toml ../work"
+            subprocess.run(["sh", "-ec", script], cwd=top, env=rig.env, check=True, capture_output=True)
+        done = rig.cli("run", "--max-usd", "5", "--", *command)
     assert done.returncode == 0, done.stderr
     assert sources(rig) == ["hook"] and report(rig)["tokens"] == server.tokens
 

@@ -71,6 +71,26 @@ def test_a_client_whose_hooks_are_off_is_announced(rig, command):
     assert "tool calls are NOT checked" in start(rig, *command, flags=())[2]
 
 
+@pytest.mark.parametrize(
+    ("name", "file", "settings", "advice"),
+    [
+        ("claude", ".claude/settings.json", {"env": {"CLAUDE_CODE_SIMPLE": "1"}}, "CLAUDE_CODE_SIMPLE turns"),
+        ("gemini", ".gemini/settings.json", {"tools": {"sandbox": "docker"}}, "Turn the sandbox off"),
+        (
+            "gemini",
+            ".gemini/extensions/extension-enablement.json",
+            {"killcord": {"overrides": ["!/*", "/elsewhere/*"]}},
+            "gemini extensions enable killcord",
+        ),
+    ],
+)
+def test_a_setting_that_keeps_hooks_from_firing_is_named(rig, name, file, settings, advice):
+    rig.cli("hook", "install", name)
+    put(rig.home / file, json.dumps(settings))
+    said = start(rig, name, flags=())[2]
+    assert advice in said and "are checked by hooks" not in said
+
+
 def test_an_untrusted_folder_cannot_choose_where_the_key_goes(rig):
     put(rig.work / ".claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": GATEWAY}}))
     put(rig.work / ".gemini/.env", f"GOOGLE_GEMINI_BASE_URL={GATEWAY}")
@@ -105,7 +125,7 @@ def test_codex_is_not_rerouted_on_a_guess(rig):
 def test_codex_keeps_hooks_given_by_flag_and_trusts_only_ours(rig):
     theirs = 'hooks.PreToolUse=[{hooks=[{type="command",command="theirs"}]}]'
     args, _, _ = start(rig, "codex", "exec", "-c", theirs, "--", "-c", flags=())
-    assert args[:3] + args[5:] == ["exec", "-c", theirs, "--", "-c"]
+    assert args[:3] + args[7:] == ["exec", "-c", theirs, "--", "-c"]
     hooks = tomllib.loads(args[4])["hooks"]
     assert hooks["PreToolUse"][0]["hooks"][0]["command"] == "theirs"
     assert [key[-16:] for key in hooks["state"] if "pre_tool_use" in key] == ["pre_tool_use:1:0"]

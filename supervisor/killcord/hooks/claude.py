@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from killcord.hooks.client import TIMEOUT_S, Start, dig, folders_up, hook_table, parse, read_text
+from killcord.hooks.client import TIMEOUT_S, Start, dig, folders_up, hook_table, is_on, parse, read_text
 
 VARIABLE = "ANTHROPIC_BASE_URL"
-_OTHER_CLOUDS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
+OTHER_CLOUDS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 
 
 def plugin_files(command: str) -> dict[str, object]:
@@ -28,16 +28,14 @@ def wire(start: Start, proxy_url: str | None) -> None:
     """A second --settings replaces the first, which a wrapper may pass unseen. So one is added only at need."""
     ours: dict[str, Any] = {}
     if start.hook("claude"):
-        if off := [flag for flag in ("--bare", "--safe-mode") if flag in start.options()]:
+        flags = [flag for flag in start.options() if flag in ("--bare", "--safe-mode")]
+        if off := flags or _switched_on(start, "CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE"):
             start.unhooked("claude", f"{off[0]} turns hooks off. Drop it")
         elif _setting(start, "disableAllHooks")[1]:
             ours["disableAllHooks"] = False
-            start.notes.append(
-                "claude's disableAllHooks is overridden, so its other hooks run too (or set hooks = false)"
-            )
+            start.overridden("claude", "disableAllHooks")
     if proxy_url is not None:
-        clouds = [name for name in _OTHER_CLOUDS if _is_on(_setting(start, "env", name)[1])]
-        if clouds:
+        if clouds := _switched_on(start, *OTHER_CLOUDS):
             start.unmetered("claude", f"{clouds[0]} sends its calls where the proxy cannot follow")
         elif proxy_url and _setting(start, "env", VARIABLE)[0] in ("project", "local") and not _is_trusted(start):
             start.unmetered("claude", "this folder sets its own base URL. Trust the folder in claude, then start again")
@@ -47,22 +45,37 @@ def wire(start: Start, proxy_url: str | None) -> None:
         _add_settings(start, ours)
 
 
-def _is_on(value: object) -> bool:
-    return str(value).lower() in ("1", "true", "yes", "on")
+def _switched_on(start: Start, *variables: str) -> list[str]:
+    return [name for name in variables if is_on(_setting(start, "env", name)[1] or start.env.get(name))]
 
 
 def _setting(start: Start, *keys: str) -> tuple[str, Any]:
     """The source that decides a setting, and its value."""
-    files = {
-        "local": os.path.join(start.cwd, ".claude", "settings.local.json"),
-        "project": os.path.join(start.cwd, ".claude", "settings.json"),
-        "user": os.path.join(start.env.get("CLAUDE_CONFIG_DIR") or start.home(".claude"), "settings.json"),
-    }
+    files = [
+        ("local", os.path.join(_repository(start), ".claude", "settings.local.json")),
+        ("local", os.path.join(start.cwd, ".claude", "settings.local.json")),
+        ("project", os.path.join(start.cwd, ".claude", "settings.json")),
+        ("user", os.path.join(start.env.get("CLAUDE_CONFIG_DIR") or start.home(".claude"), "settings.json")),
+    ]
     chosen = start.last("--setting-sources")
-    sources = {"flag": parse(_flag_text(start))}
-    sources |= {name: parse(read_text(path)) for name, path in files.items() if chosen is None or name in chosen}
-    found = ((name, dig(settings, *keys)) for name, settings in sources.items())
+    sources = [("flag", parse(_flag_text(start)))]
+    sources += [(name, parse(read_text(path))) for name, path in files if chosen is None or name in chosen]
+    sources.append(("global", {"env": _global_config(start).get("env")}))
+    found = ((name, dig(settings, *keys)) for name, settings in sources)
     return next((each for each in found if each[1] is not None), ("", None))
+
+
+def _global_config(start: Start) -> dict[str, Any]:
+    return parse(read_text(os.path.join(start.env.get("CLAUDE_CONFIG_DIR") or start.home(), ".claude.json")))
+
+
+def _repository(start: Start) -> str:
+    """Where it keeps local settings: the top of the main worktree, unless that is another user's."""
+    top = next((folder for folder in folders_up(start.cwd) if os.path.exists(f"{folder}/.git")), start.cwd)
+    if linked := re.match(r"gitdir: (.*)/\.git/worktrees/", read_text(f"{top}/.git")):
+        top = os.path.normpath(os.path.join(top, linked[1]))
+    parts = filter(os.path.lexists, (top, f"{top}/.git", f"{top}/.claude"))
+    return top if all(os.lstat(part).st_uid == os.geteuid() for part in parts) else start.cwd
 
 
 def _flag_file(start: Start) -> str:
@@ -78,8 +91,8 @@ def _is_trusted(start: Start) -> bool:
     """Forcing an untrusted folder's URL on the client would send it the user's key before they had agreed."""
     if {"-p", "--print"} & set(start.options()):
         return True
-    known = parse(read_text(os.path.join(start.env.get("CLAUDE_CONFIG_DIR") or start.home(), ".claude.json")))
-    return any(dig(known, "projects", folder, "hasTrustDialogAccepted") for folder in folders_up(start.cwd))
+    known, folders = _global_config(start), (*folders_up(start.cwd), _repository(start))
+    return any(dig(known, "projects", folder, "hasTrustDialogAccepted") for folder in folders)
 
 
 def _add_settings(start: Start, ours: dict[str, Any]) -> None:
@@ -87,9 +100,11 @@ def _add_settings(start: Start, ours: dict[str, Any]) -> None:
     if not theirs and "".join(_flag_text(start).split()) != "{}":
         return  # The client will say what is wrong with them.
     if file and not start.scratch:  # It may hold a key, which must not go on a command line.
-        start.notes.append(
-            f"WARNING: claude's settings turn off its hooks or bypass the proxy. Undo that, or drop {file}"
-        )
+        why = f"killcord cannot add to {file} here. Move its settings into claude's own settings.json"
+        if "disableAllHooks" in ours:
+            start.unhooked("claude", why)
+        if "env" in ours:
+            start.unmetered("claude", why)
         return
     text = msgspec.json.encode(theirs | ours | {"env": (dig(theirs, "env") or {}) | ours.get("env", {})}).decode()
     if file:  # In a permission rule, /path starts at the folder of the file that holds it.

@@ -25,6 +25,7 @@ class Start(msgspec.Struct):
     notes: list[str] = []
     scratch: str = ""  # A private folder that outlives the client, if there is one.
     is_hooked: bool = True
+    is_metered: bool = True
 
     def home(self, *parts: str) -> str:
         return os.path.join(self.env.get("HOME", "/"), *parts)
@@ -55,7 +56,14 @@ class Start(msgspec.Struct):
             f"WARNING: {client}'s tool calls are NOT checked before they run, or held for approval: {why}"
         )
 
+    def overridden(self, client: str, setting: str) -> None:
+        self.notes.append(
+            f"{client}'s {setting} is overridden, so its other hooks run too. "
+            "To leave them all off, set hooks = false in killcord's config"
+        )
+
     def unmetered(self, client: str, why: str) -> None:
+        self.is_metered = False
         self.notes.append(f"WARNING: {client}'s turns, tokens and dollars are NOT counted: {why}")
 
 
@@ -91,6 +99,12 @@ def read_text(path: str) -> str:
         return ""
 
 
+def read_dotenv(path: str) -> dict[str, str]:
+    """The values that are one plain word, as URLs and keys are. A pipe, as secret managers make, is left unread."""
+    text = read_text(path) if os.path.isfile(path) else ""
+    return dict(re.findall(r"""(?m)^[ \t]*(?:export +)?(\w+) *= *["']?([^\s"'#]+)""", text))
+
+
 def parse(text: str, *, toml: bool = False) -> dict[str, Any]:
     """Settings that cannot be read count as none: saying what is wrong with them is the client's job."""
     try:
@@ -103,6 +117,10 @@ def dig(table: Any, *keys: str) -> Any:
     for key in keys:
         table = table.get(key) if isinstance(table, dict) else None
     return table
+
+
+def is_on(value: object) -> bool:
+    return str(value).lower() in ("1", "true", "yes", "on")
 
 
 def folders_up(folder: str) -> Iterator[str]:

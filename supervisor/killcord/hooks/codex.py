@@ -35,11 +35,10 @@ def wire(start: Start, proxy_url: str | None) -> None:
         ours["hooks"] = _with_ours(dig(_flags(start), "hooks") or {}, command)
         if any(feature == "hooks" for _, feature in start.flag("--disable")):
             start.unhooked("codex", "drop --disable hooks")
-        elif _setting(start, "features", "hooks") is False:
-            ours["features.hooks"] = True
-            start.notes.append(
-                "codex's features.hooks is overridden, so its other hooks run too (or set hooks = false)"
-            )
+        else:
+            ours["features.hooks"] = True  # Always, since any trusted project's config could switch them off.
+            if _setting(start, "features", "hooks") is False:
+                start.overridden("codex", "features.hooks")
     if proxy_url:
         ours[".".join(_url_key(start))] = proxy_url
     elif proxy_url is not None:

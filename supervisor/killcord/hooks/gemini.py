@@ -6,8 +6,10 @@ variables with that prefix to hooks even when it withholds all others.
 
 import os
 import re
+import sys
+from fnmatch import fnmatch
 
-from killcord.hooks.client import TIMEOUT_S, Start, dig, folders_up, hook_table, parse, read_text
+from killcord.hooks.client import TIMEOUT_S, Start, dig, folders_up, hook_table, is_on, parse, read_dotenv, read_text
 
 VARIABLE = "GOOGLE_GEMINI_BASE_URL"
 HOOK_VARIABLE = "GEMINI_CLI_KILLCORD"
@@ -43,7 +45,7 @@ def wire(start: Start, proxy_url: str | None) -> None:
     if not auth and "true" in (start.env.get("GOOGLE_GENAI_USE_GCA"), start.env.get("GOOGLE_GENAI_USE_VERTEXAI")):
         auth = "a Google account"
     if auth and auth not in (_KEY_AUTH, "gateway"):
-        start.unmetered("gemini", f"it signs in with {auth}, and the proxy meters only an API key")
+        start.unmetered("gemini", f"it signs in with {auth}. Choose an API key with /auth, or use --max-actions")
     elif not auth and (start.env.get("GEMINI_API_KEY") or _dotenv(start, "GEMINI_API_KEY", trusted=True)):
         # Given a base URL and no choice of its own, it would pick a kind of sign-in that it then rejects.
         start.env["GEMINI_CLI_AUTH_OVERRIDE"] = _KEY_AUTH
@@ -54,9 +56,30 @@ def _wire_hooks(start: Start) -> None:
         start.unhooked("gemini", f"its hooks are not installed. Run this once: {INSTALL}")
     elif _setting(start, "hooksConfig", "enabled") is False:
         start.unhooked("gemini", "remove hooksConfig.enabled from its settings.json")
+    elif HOOK_VARIABLE in str(_setting(start, "hooksConfig", "disabled")):
+        start.unhooked("gemini", f"remove {HOOK_VARIABLE} from hooksConfig.disabled in its settings.json")
+    elif _is_in_container(start):
+        start.unhooked("gemini", "its sandbox is a container, which cannot reach killcord. Turn the sandbox off")
     elif chosen := list(start.flag("-e", "--extensions")):
         place, names = chosen[-1]
         start.args[place] = ["-e", EXTENSION] if names == "none" else ["-e", EXTENSION, "-e", names]
+    elif _is_disabled(start):
+        start.unhooked("gemini", f"its extension is disabled. Run: gemini extensions enable {EXTENSION}")
+
+
+def _is_in_container(start: Start) -> bool:
+    """Only on macOS is the default sandbox not one."""
+    by_flag = bool({"-s", "--sandbox"} & set(start.options()))
+    kind = start.env.get("GEMINI_SANDBOX") or by_flag or _setting(start, "tools", "sandbox")
+    return kind in ("docker", "podman") or (is_on(kind) and sys.platform != "darwin")
+
+
+def _is_disabled(start: Start) -> bool:
+    """The last rule that covers the working folder decides."""
+    enablement = _read(_in_home(start, ".gemini", "extensions", "extension-enablement.json"))
+    rules = dig(enablement, EXTENSION, "overrides") or ()
+    covering = [rule for rule in rules if fnmatch(f"{start.cwd}/", rule.removeprefix("!"))]
+    return bool(covering) and covering[-1].startswith("!")
 
 
 def _in_home(start: Start, *parts: str) -> str:
@@ -89,6 +112,4 @@ def _dotenv(start: Start, name: str, *, trusted: bool) -> str | None:
     """From the first .env file on the way up, and then in its home."""
     folders = [*folders_up(start.cwd)] * ("--ignore-env" not in start.options()) + [_in_home(start)]
     files = (os.path.join(folder, file) for folder in folders for file in (".gemini/.env", ".env"))
-    text = read_text(next(filter(os.path.isfile, files), "")) if trusted else ""
-    values = re.findall(rf"""^\s*(?:export\s+)?{name}\s*=[ \t]*["']?([^\s"'#]+)""", text, re.M)
-    return values[-1] if values else None
+    return read_dotenv(next(filter(os.path.isfile, files), "")).get(name) if trusted else None

@@ -17,7 +17,6 @@ from killcord.hooks.start import METERED_VARIABLE, OWN, WAS, client_named, wire_
 
 _GATE = os.path.join(os.path.dirname(__file__), "gate.py")
 _SYSTEM_PYTHON = "/usr/bin/python3"
-_PROXY_ALONE = "WARNING: the proxy cannot gate an approval"
 
 
 def own_upstreams(launch: Launch) -> dict[str, str]:
@@ -48,8 +47,9 @@ def wire(config: Config, launches: dict[str, Launch], runtime: Runtime) -> Sidec
             if at:
                 start = Start(launch.argv[at:], env, launch.cwd, launch.notes, "" if runtime.shared else runtime.path)
                 wire_start(name, start)
+                if env.get(METERED_VARIABLE) and start.is_metered:
+                    launch.notes.append(f"{name}'s model calls are metered by the proxy")
                 if command and start.is_hooked:
-                    launch.notes[:] = [note for note in launch.notes if not note.startswith(_PROXY_ALONE)]
                     launch.notes.append(f"{name}'s tool calls are checked by hooks before they run")
                 launch.argv[at:] = start.args
             elif not runtime.shared or _anyone_can_run(sys.executable, __file__):

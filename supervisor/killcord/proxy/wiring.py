@@ -1,6 +1,5 @@
 """Points each agent's model traffic at the proxy. This runs in the supervisor, so it imports nothing heavy."""
 
-import contextlib
 import os
 import re
 import socket
@@ -9,7 +8,9 @@ import msgspec
 
 from killcord.config.schema import Config
 from killcord.daemon.launch import Launch, Runtime, Sidecar
-from killcord.hooks.start import ROUTE
+from killcord.hooks.claude import OTHER_CLOUDS
+from killcord.hooks.client import find, is_on, read_dotenv
+from killcord.hooks.start import METERED_VARIABLE, ROUTE
 from killcord.hooks.wiring import own_upstreams
 from killcord.proxy.plan import Door, Plan, Route
 
@@ -30,12 +31,7 @@ BASE_URLS = {
 # Some clients prefer the newer name, so its default must not shadow a choice made under the older one.
 _OLDER_NAMES = {"OPENAI_BASE_URL": "OPENAI_API_BASE", "ANTHROPIC_BASE_URL": "ANTHROPIC_API_BASE"}
 # Switches that send a client to a cloud's own endpoint, and the variable that brings it back, if there is one.
-_DETOURS = {
-    "CLAUDE_CODE_USE_BEDROCK": "",
-    "CLAUDE_CODE_USE_VERTEX": "",
-    "CLAUDE_CODE_USE_FOUNDRY": "",
-    "GOOGLE_GENAI_USE_VERTEXAI": "GOOGLE_VERTEX_BASE_URL",
-}
+_DETOURS = dict.fromkeys(OTHER_CLOUDS, "") | {"GOOGLE_GENAI_USE_VERTEXAI": "GOOGLE_VERTEX_BASE_URL"}
 _URL = re.compile(r"(?i)(https?)://([^/?#\s]*@)?([\w.:\[\]-]+)([/?#]\S*|)")
 _METERED = ("turns", "tokens", "usd")
 _HOST = "127.0.0.1"
@@ -75,7 +71,7 @@ def _redirect(launch: Launch, url: str) -> dict[str, Route]:
     chosen = {name: value for name in BASE_URLS if (value := env.get(name, "").strip())}
     chosen |= {name: chosen[older] for name, older in _OLDER_NAMES.items() if older in chosen and name not in chosen}
     chosen |= {ROUTE + name: upstream for name, upstream in own_upstreams(launch).items()}
-    in_dotenv = _read_dotenv(launch.cwd)
+    in_dotenv = read_dotenv(os.path.join(launch.cwd, ".env"))
     for name, upstream in (BASE_URLS | chosen).items():
         if not upstream:
             continue
@@ -95,25 +91,20 @@ def _redirect(launch: Launch, url: str) -> dict[str, Route]:
         if route.problem:
             launch.notes.append(f"WARNING: the proxy will refuse some calls. {route.problem}")
         env[name] = f"{url.replace('://', f'://{login}')}/{name.lower()}{rest}"
-    env["KILLCORD_PROXY"] = url
+    env[METERED_VARIABLE] = url
     return routes
 
 
-def _read_dotenv(folder: str) -> dict[str, str]:
-    path = os.path.join(folder, ".env")
-    if os.path.isfile(path):
-        with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
-            return dict(re.findall(r"""(?m)^[ \t]*(?:export +)?(\w+) *= *["']?(http[^\s"']+)""", file.read(1 << 20)))
-    return {}
-
-
 def _notes(config: Config, launch: Launch) -> list[str]:
-    notes = ["model calls are metered by the proxy, if the agent takes its base URL from the environment"]
-    for switch, remedy in _DETOURS.items():
-        if launch.env.get(switch, "").lower() in ("1", "true") and not launch.env.get(remedy):
-            advice = f" Set {remedy} to the endpoint that you use." if remedy else ""
-            notes.append(f"WARNING: {switch} sends model calls around the proxy, so they are NOT metered.{advice}")
-    if config.approval.rules:
+    """Of a coding client more is known, and its own wiring says it."""
+    notes, is_client = [], find(launch.argv)
+    if not is_client:
+        notes.append("model calls are metered by the proxy, if the agent takes its base URL from the environment")
+        for switch, remedy in _DETOURS.items():
+            if is_on(launch.env.get(switch)) and not launch.env.get(remedy):
+                advice = f" Set {remedy} to the endpoint that you use." if remedy else ""
+                notes.append(f"WARNING: {switch} sends model calls around the proxy, so they are NOT metered.{advice}")
+    if config.approval.rules and not (is_client and config.hooks):
         notes.append(
             "WARNING: the proxy cannot gate an approval, because it sees a tool call only after it ran. "
             "Only calls that ask through hooks, `killcord mcp` or the shim wait for you."
