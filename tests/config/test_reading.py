@@ -80,6 +80,13 @@ def test_paths_start_at_the_file_and_flags_add_to_it(read, tmp_path):
         read("# Nothing yet.", run={"usd": "lots"})
 
 
+@pytest.mark.parametrize(("own", "backstop"), [("150/24h", 10_000), ("50000/24h", 50_000), ("1000/1h", 24_000)])
+def test_only_observing_never_kills_what_the_limits_would_allow(read, own, backstop):
+    config = read('[[limit]]\nmax = {}\nper = "{}"'.format(*own.split("/")), observe_only=True)
+    tripping = [limit for limit in config.limits if (limit.count, limit.on_breach) == ("actions", "trip")]
+    assert [(limit.max, limit.per) for limit in tripping] == [(backstop, 86400)]
+
+
 MISTAKES = [
     ('[[limits]]\nmax = 5\nper = "1h"', "'limits'. Did you mean 'limit'?"),
     (LIMIT, "limit #1: the setting 'per' is missing"),
@@ -137,6 +144,8 @@ MISTAKES = [
     ("[approval]\nkind = 'publish.'", "Did you mean 'publish'?"),
     ("[approval]\nkind = '\uff50\uff4f\uff53\uff54'", "Did you mean 'post'?"),
     *[(blank, "is empty") for blank in ("", "\ufeff\r\n")],
+    ('[[limit]]\nmax = "$5"\nper = "1h"', 'Set count = "usd"'),
+    ('[run]\ntokens = "$5"', "Dollars go in `usd`"),
     ("name: bot", "not YAML"),
     ("; note", "comment with #"),
     ("name\u00a0= 'x'", "non-breaking space"),

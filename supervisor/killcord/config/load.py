@@ -1,18 +1,19 @@
 """Finds the config, reads it, adds the flags, and works out the agent's name and state folder."""
 
 import codecs
+import math
 import os
 import re
 import stat
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
 from msgspec.structs import replace
 
-from killcord.config.schema import Approvals, Config, Limit
+from killcord.config.schema import BUILT_IN_LIMITS, Approvals, Config, Limit
 from killcord.config.tables import read_table
 from killcord.errors import ConfigError
 from killcord.text import digest, preview
@@ -157,9 +158,18 @@ def _only_observing(config: Config) -> Config:
 
     return replace(
         config,
-        limit=warning(config.limit),
+        limit=(*warning(config.limit), *_raised_built_ins(config)),
         lane=tuple(replace(lane, limit=warning(lane.limit)) for lane in config.lane),
         quiet_hours=tuple(replace(hours, on_breach="warn") for hours in config.quiet_hours),
         run=replace(config.run, on_breach="warn"),
         loops=replace(config.loops, on_breach="warn"),
     )
+
+
+def _raised_built_ins(config: Config) -> Iterator[Limit]:
+    """A built-in limit that comes back into force must not kill work that the config's own limits allow."""
+    for built_in in BUILT_IN_LIMITS:
+        own = (it for it in config.limit if it.count == built_in.count and not it.kind and it.on_breach != "warn")
+        allowed = min((it.max * math.ceil(built_in.per / it.per) for it in own), default=built_in.max)
+        if allowed > built_in.max:
+            yield replace(built_in, max=allowed)

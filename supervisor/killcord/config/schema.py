@@ -1,6 +1,7 @@
 """Every setting. `Annotated` names the reader that cleans its value; fields in `DERIVED` are killcord's own."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
@@ -36,7 +37,10 @@ def matches(globs: tuple[str, ...], kind: str) -> bool:
 
 
 class Table(Struct, frozen=True, omit_defaults=True):
-    """A ValueError from `__post_init__` is reported as a mistake in that table."""
+    """A ValueError from `__post_init__` or `compare` is reported as a mistake in that table."""
+
+    def compare(self, written: Mapping[str, object]) -> None:
+        """Checks that cleaning the values lost nothing that the writer meant."""
 
 
 class Limit(Table, frozen=True):
@@ -57,6 +61,10 @@ class Limit(Table, frozen=True):
             raise ValueError('max = 0 never has room, so waiting would not end. Use on_breach = "deny".')
         if self.kind and self.count in ("stopped_runs", "crashes"):
             raise ValueError(f"{self.count} have no kind. Remove `kind`.")
+
+    def compare(self, written: Mapping[str, object]) -> None:
+        if self.count != "usd" and "$" in str(written["max"]):
+            raise ValueError(f'`max` is in dollars, but the limit counts {self.count}. Set count = "usd".')
 
 
 BUILT_IN_LIMITS = (

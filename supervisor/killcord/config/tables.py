@@ -35,9 +35,11 @@ def read_table(cls: type[T], table: object, *, source: str, folder: str, where: 
         elif default and values.path in get_args(kind):
             found[attribute] = _read(kind, default, source, folder, inner)
     try:
-        return cls(**found)
+        made = cls(**found)
+        made.compare(table)
     except ValueError as error:
         raise ConfigError(f"{place}: {error}") from None
+    return made
 
 
 def settings(cls: type[Table]) -> dict[str, tuple[str, Any, object]]:

@@ -116,6 +116,8 @@ def amount(value: object) -> Decimal:
 
 def whole(value: object) -> int:
     number = amount(value)
+    if "$" in str(value):
+        raise ValueError("is in dollars, but this setting is a count. Dollars go in `usd`.")
     if number != int(number) or number.as_tuple().exponent == -3:  # 2.000 is two thousand in much of the world.
         raise ValueError("is not a whole number. Leave out the fraction, or write thousands as 1_000.")
     return int(number)

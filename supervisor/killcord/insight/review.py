@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import re
 import shutil
 
@@ -21,14 +22,21 @@ def missing_commands(config: Config) -> list[str]:
     for command in filter(None, (lane.command for lane in config.lanes)):
         program = command[0]
         path = os.path.join(config.workdir, program)
+        has_tilde = any(word.startswith("~") for word in command[:2])
+        check = "No shell expands its ~, so write the full path." if has_tilde else "Check `command`."
         if "/" not in program and not shutil.which(program):
             fix = "Put each word in its own quotes." if " " in program else "Install it, or give its full path."
             found.append(f"the command {program!r} is not on your PATH. {fix}")
         elif "/" in program and not shutil.which(path):
-            fix = "Make it executable with chmod +x." if os.path.isfile(path) else "Check `command`."
+            fix = "Make it executable with chmod +x." if os.path.isfile(path) else check
             found.append(f"the command {path} cannot be run. {fix}")
         elif (script := _script(command, config.workdir)) and not os.path.exists(script):
-            found.append(f"the script {script} does not exist. Check `command`.")
+            found.append(f"the script {script} does not exist. {check}")
+    try:
+        if config.user and not config.user.isdecimal():
+            pwd.getpwnam(config.user)
+    except KeyError:
+        found.append(f"there is no user {config.user!r} to run the agent as. Create it, or change `user`.")
     return found
 
 
@@ -45,6 +53,12 @@ def idle_bounds(config: Config) -> list[str]:
         found.append(
             f"proxy = false, so nothing feeds the bounds on {', '.join(metered)} "
             "unless the agent reports each model call with agent_shim.turn."
+        )
+    kinds = [limit.kind for limit in config.limits] + [rule.kind for rule in config.approval.rules]
+    for kind in (kind for listed in kinds for kind in listed if " " in kind):
+        found.append(
+            f"the kind {kind!r} matches only an action of that very name. Several kinds go in a list, "
+            "and a shell command that needs approval goes in `match`."
         )
     for lockout in config.lockout:
         if lockout.file and not os.path.isfile(lockout.file):
