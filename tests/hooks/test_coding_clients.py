@@ -281,5 +281,5 @@ def test_gemini_without_its_extension_is_still_metered_and_says_what_is_missing(
         done = rig.cli("run", "--max-usd", "5", "--", *set_up(rig, "gemini", server, install=False))
     assert done.returncode == 0, done.stderr
     assert "Run this once: killcord hook install gemini" in done.stderr
-    assert "no hook reported" in done.stderr
+    assert "that no hook reported" in done.stderr
     assert sources(rig) == ["proxy"] and report(rig)["tokens"] == server.tokens

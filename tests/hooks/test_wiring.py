@@ -91,6 +91,12 @@ def test_a_setting_that_keeps_hooks_from_firing_is_named(rig, name, file, settin
     assert advice in said and "are checked by hooks" not in said
 
 
+def test_a_projects_own_dotenv_does_not_get_claudes_calls_refused(rig):
+    put(rig.work / ".env", f"ANTHROPIC_BASE_URL={GATEWAY}")
+    _, env, said = start(rig, "claude")
+    assert "WARNING" not in said and "gateway" not in env["ANTHROPIC_BASE_URL"]
+
+
 def test_an_untrusted_folder_cannot_choose_where_the_key_goes(rig):
     put(rig.work / ".claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": GATEWAY}}))
     put(rig.work / ".gemini/.env", f"GOOGLE_GEMINI_BASE_URL={GATEWAY}")

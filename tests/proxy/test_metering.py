@@ -255,6 +255,17 @@ def test_a_turn_that_the_agent_reports_itself_is_counted_once(rig, model_server)
         assert (report["turns"], report["tokens"], float(report["usd"])) == (3, server.tokens, 0.00135)
 
 
+def test_a_request_that_names_its_turn_is_billed_to_that_turn(metered):
+    agent = metered(config='[run]\nunit = "declared"\nusd = 5')
+    client = agent.rig.connect()
+    runs = [client.ask(op="begin")["run"] for _ in range(2)]
+    turns = [client.ask(op="turn", run=run, model="my-alias")["id"] for run in runs]
+    for _ in range(2):  # The second is a retry by the SDK.
+        agent.call(headers={"x-killcord-turn-id": str(turns[1]), "x-killcord-run-id": runs[1]})
+    reports = [client.ask(op="end", run=run)["report"] for run in runs]
+    assert [(report["turns"], report["tokens"]) for report in reports] == [(1, 0), (2, 240)]
+
+
 def test_turns_that_the_agent_reports_in_parallel_still_hold_reservations(rig, model_server):
     server = model_server(lambda seen: Reply("hi", usage=Usage(8000, 1000)))
     agent = """

@@ -8,6 +8,10 @@ from killcord.hooks import gate
 
 # Under each client's default hook timeout, after which it would run the call.
 _HOLDS_S = {"claude": 540, "codex": 540, "gemini": 50}
+_ANSWERER_HELP = """Be {}'s hook, when you wire it by hand.
+
+Reads one event from standard input. Exits with 2 to block the call, as it always does outside `killcord run`.
+"""
 
 
 @click.group()
@@ -19,7 +23,7 @@ def hook() -> None:
 
 
 def _add_answerer(client: str) -> None:
-    @hook.command(client, help=f"Answer one {client} hook event from standard input, for wiring by hand.")
+    @hook.command(client, help=_ANSWERER_HELP.format(client))
     @click.option("--hold", type=click.FloatRange(0, 86400), default=_HOLDS_S[client], metavar="SECONDS",
                   show_default=True, help="How long a call may wait. Keep it under the hook's timeout.")  # fmt: skip
     def answer(hold: float) -> None:
@@ -47,7 +51,10 @@ def _extension(client: str) -> tuple[str, dict[str, object]]:
 @_client_argument
 @_dry_run_option
 def install(client: str, dry_run: bool) -> None:
-    """Add the hooks to Gemini CLI, as an extension that acts only under `killcord run`."""
+    """Add the hooks to Gemini CLI.
+
+    They go in an extension, which does nothing outside `killcord run`. Claude Code and Codex need no install.
+    """
     from killcord.hooks.client import as_json, write_files
 
     folder, files = _extension(client)
@@ -81,7 +88,11 @@ def uninstall(client: str, dry_run: bool) -> None:
 @hook.command("exec", context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def exec_(command: tuple[str, ...]) -> None:
-    """Start a client wired, from a wrapper script that gives its full path or uses npx.
+    """Start a client from a wrapper script, with hooks and metering.
+
+    Needed only if the script gives the client's full path or uses npx:
+
+        killcord hook exec -- npx @openai/codex exec "fix the build"
 
     Outside `killcord run` it starts the client as it is.
     """

@@ -17,7 +17,7 @@ def mcp(file: str | None, name: str | None, hold: float, server: tuple[str, ...]
     """Check a stdio MCP server's tool calls before they run.
 
     Put `killcord mcp --` before the server's command in the client's settings. Calls count against the
-    `killcord run` that the client is under. With none, every tool call is refused.
+    `killcord run` that the client is under, or the one that -c or --name picks. With none, every tool call is refused.
     """
     from killcord.hooks.mcp import Gateway, inherited_socket
 

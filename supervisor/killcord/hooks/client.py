@@ -82,11 +82,11 @@ def find(argv: list[str]) -> tuple[str, int] | None:
     return found
 
 
-def hook_table(command: str, before: str, others: tuple[str, ...], timeout: int) -> dict[str, list[Any]]:
+def hook_table(command: str, before: str, others: tuple[str, ...], timeout: int, **extra: str) -> dict[str, list[Any]]:
     """The shape that all three clients share. If the gate cannot run, the call is blocked and nothing else is."""
 
     def entry(fallback: str) -> list[Any]:
-        return [{"hooks": [{"type": "command", "command": f"{command} || {fallback}", "timeout": timeout}]}]
+        return [{"hooks": [{"type": "command", "command": f"{command} || {fallback}", "timeout": timeout, **extra}]}]
 
     return {before: entry("exit 2")} | {event: entry("true") for event in others}
 

@@ -160,7 +160,7 @@ def _outcome(event: "dict[str, Any]", args: object) -> "tuple[object, bool]":
         return output, failed
     if not reader or (isinstance(output, str) and output.strip() in ("[]", "{}")):
         return output, failed
-    tag = f"#{_digest(dumps(reader))[:4]}"
+    tag = f"[context {_digest(dumps(reader))[:4]}]"
     return f"{output} {tag}".lstrip() if isinstance(output, str) else [output, tag], failed
 
 

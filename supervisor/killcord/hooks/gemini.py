@@ -25,7 +25,7 @@ def extension_folder(start: Start) -> str:
 
 def extension_files() -> dict[str, object]:
     others = ("AfterTool", "Notification", "AfterAgent")
-    hooks = hook_table(f'eval "${{{HOOK_VARIABLE}-}}"', "BeforeTool", others, TIMEOUT_S * 1000)
+    hooks = hook_table(f'eval "${{{HOOK_VARIABLE}-}}"', "BeforeTool", others, TIMEOUT_S * 1000, name=EXTENSION)
     return {"gemini-extension.json": {"name": EXTENSION, "version": "1.0.0"}, "hooks/hooks.json": {"hooks": hooks}}
 
 
@@ -53,11 +53,11 @@ def wire(start: Start, proxy_url: str | None) -> None:
 
 def _wire_hooks(start: Start) -> None:
     if any(parse(read_text(f"{extension_folder(start)}/{name}")) != it for name, it in extension_files().items()):
-        start.unhooked("gemini", f"its hooks are not installed. Run this once: {INSTALL}")
+        start.unhooked("gemini", f"its hooks are missing or out of date. Run this once: {INSTALL}")
     elif _setting(start, "hooksConfig", "enabled") is False:
         start.unhooked("gemini", "remove hooksConfig.enabled from its settings.json")
-    elif HOOK_VARIABLE in str(_setting(start, "hooksConfig", "disabled")):
-        start.unhooked("gemini", f"remove {HOOK_VARIABLE} from hooksConfig.disabled in its settings.json")
+    elif EXTENSION in str(_setting(start, "hooksConfig", "disabled")):
+        start.unhooked("gemini", f"remove {EXTENSION} from hooksConfig.disabled in its settings.json")
     elif _is_in_container(start):
         start.unhooked("gemini", "its sandbox is a container, which cannot reach killcord. Turn the sandbox off")
     elif chosen := list(start.flag("-e", "--extensions")):

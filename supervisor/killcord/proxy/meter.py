@@ -61,6 +61,7 @@ class Meter:
         await self._report_tool_calls()
         tokens, usd = self.books.bills.reserve(self.prompt, self.origin)
         turn = protocol.Turn(self._run, _name(self.prompt.model), tokens, usd, source="proxy")
+        turn.call = _name(headers.get("x-killcord-turn-id"))
         try:
             self._turn = (await self._ask(turn))["id"]
         except asyncio.CancelledError:  # The client hung up. An allow may be on its way, for a call never to be made.

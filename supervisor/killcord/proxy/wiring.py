@@ -10,7 +10,7 @@ from killcord.config.schema import Config
 from killcord.daemon.launch import Launch, Runtime, Sidecar
 from killcord.hooks.claude import OTHER_CLOUDS
 from killcord.hooks.client import find, is_on, read_dotenv
-from killcord.hooks.start import METERED_VARIABLE, ROUTE
+from killcord.hooks.start import METERED_VARIABLE, ROUTE, client_named
 from killcord.hooks.wiring import own_upstreams
 from killcord.proxy.plan import Door, Plan, Route
 
@@ -72,6 +72,8 @@ def _redirect(launch: Launch, url: str) -> dict[str, Route]:
     chosen |= {name: chosen[older] for name, older in _OLDER_NAMES.items() if older in chosen and name not in chosen}
     chosen |= {ROUTE + name: upstream for name, upstream in own_upstreams(launch).items()}
     in_dotenv = read_dotenv(os.path.join(launch.cwd, ".env"))
+    if (client := find(launch.argv)) and client[0] != "codex":  # Its own wiring knows whether it reads that file.
+        in_dotenv.pop(client_named(client[0]).VARIABLE, None)
     for name, upstream in (BASE_URLS | chosen).items():
         if not upstream:
             continue

@@ -14,14 +14,14 @@ _HOOKED = (*_HOOKED_SHELLS, "Read", "Edit", "Write", "Glob", "Grep", "apply_patc
 _MISSED_IN_A_ROW = 3  # A call that the client rejects as malformed fires no hook.
 
 _NO_HOOKS = (
-    "model traffic shows tool calls that no hook reported, so they are NOT checked before they run, and none waits "
-    "for approval. The client's hooks are off, or killcord could not wire them. For Gemini CLI, run `killcord hook "
+    "tool calls are NOT checked before they run, or held for approval: model traffic shows some that no hook "
+    "reported. They are still counted afterwards. Turn the client's hooks on; for Gemini CLI, run `killcord hook "
     "install gemini`. In a wrapper script, start the client with `killcord hook exec -- CLIENT`."
 )
 _NO_TRAFFIC = (
-    "hooks report tool calls, but no model call has come through the proxy, so turns, tokens and dollars are NOT "
-    "counted. The client has a base URL or a sign-in that killcord could not reroute. Bound it with --max-actions "
-    "or --max-time as well."
+    "turns, tokens and dollars are NOT counted: hooks report tool calls, but no model call has come through the "
+    "proxy. It is off, or the client has a base URL or a sign-in that killcord could not reroute. Stop the agent "
+    "with `killcord trip`, or bound it with --max-actions or --max-time next time."
 )
 
 
