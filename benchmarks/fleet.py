@@ -94,7 +94,7 @@ def spread(rigs):
 
 
 def main():
-    with scratch() as home, RedisServer(home.root / "redis", "--appendonly", "yes") as store:
+    with scratch() as home, RedisServer(home.root / "redis", "appendonly yes") as store:
         with contextlib.ExitStack() as stack:
             one_decision(stack, store)
         for count in (1, 2, 4, 8, 16):

@@ -18,12 +18,14 @@ def free_port():
 
 
 class RedisServer:
-    def __init__(self, folder, *options):
+    def __init__(self, folder, conf=""):
         need(shutil.which("redis-server"), "redis-server is not installed")
-        self.folder, self.options, self.port = Path(folder), options, free_port()
+        self.folder, self.port = Path(folder), free_port()
         self.folder.mkdir(exist_ok=True)
         self.path = str(self.folder / "redis.sock")
         self.url = f"redis://127.0.0.1:{self.port}"
+        basics = f'bind 127.0.0.1\nport {self.port}\nsave ""\nunixsocket {self.path}\n'
+        (self.folder / "redis.conf").write_text(basics + conf)
         self.client = redis.Redis(unix_socket_path=self.path, retry=None)
 
     def __enter__(self):
@@ -35,8 +37,7 @@ class RedisServer:
 
     def start(self):
         """It holds what `client.save()` last wrote, or nothing."""
-        argv = [shutil.which("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        argv += ["--unixsocket", self.path, *self.options]
+        argv = [shutil.which("redis-server"), "redis.conf"]
         self.process = subprocess.Popen(argv, cwd=self.folder, env={}, stdout=subprocess.DEVNULL)
         wait_for(self._answers, "redis-server")
 
@@ -46,14 +47,16 @@ class RedisServer:
 
     def _answers(self):
         assert self.process.poll() is None, "redis-server exited"
-        with contextlib.suppress(redis.ConnectionError):
+        try:
             return self.client.ping()
-        return False
+        except redis.ConnectionError as error:
+            return isinstance(error, redis.AuthenticationError)
 
 
 class Relay:
     def __init__(self, port):
         self.port, self.is_cut, self.drops_replies, self.sockets = port, False, False, []
+        self.cut_after = None  # Bytes of a request that reaches the store just as the link goes.
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"redis://127.0.0.1:{self.listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -65,7 +68,7 @@ class Relay:
                 self.sockets.pop().shutdown(socket.SHUT_RDWR)
 
     def mend(self):
-        self.is_cut = self.drops_replies = False
+        self.is_cut, self.drops_replies, self.cut_after = False, False, None
 
     def _accept(self):
         while True:
@@ -84,6 +87,10 @@ class Relay:
     def _pump(self, source, sink, carries_replies):
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
+                is_last = not carries_replies and self.cut_after and self.cut_after in data
+                self.drops_replies |= bool(is_last)
                 if not (carries_replies and self.drops_replies):
                     sink.sendall(data)
+                if is_last:
+                    self.cut()
             sink.shutdown(socket.SHUT_RDWR)

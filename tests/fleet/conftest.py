@@ -19,11 +19,12 @@ def host(tmp_path, store):
     with contextlib.ExitStack() as stack:
         made = []
 
-        def make(config="", *, url=None, fleet=""):
+        def make(config="", *, url=None, fleet="", outage="20s"):
             root = tmp_path / f"h{len(made)}"
             root.mkdir()
             made.append(rig := stack.enter_context(Rig(root)))
-            rig.config(f'{textwrap.dedent(config)}\n[fleet]\nurl = "{url or store.url}"\ngroup = "account"\n{fleet}')
+            section = f'[fleet]\nurl = "{url or store.url}"\ngroup = "account"\noutage = "{outage}"\n{fleet}'
+            rig.config(f"{textwrap.dedent(config)}\n{section}")
             return rig
 
         yield make

@@ -6,23 +6,23 @@ import subprocess
 import pytest
 
 from redis_server import RedisServer, free_port
-from rig import need
+from rig import ROOT, need
 
 SECRET = "correct-horse-battery"
-ACT = "print(connect()(op='act', kind='post')['verdict'], dict(os.environ))"
+ACT = "print(connect()(op='act', kind='post', key='k')['verdict'], dict(os.environ))"
 
 
 @pytest.fixture
 def guarded(tmp_path):
+    """A store with the redis.conf of docs/fleet.md."""
     need(shutil.which("openssl"), "openssl is not installed")
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
+    key, certificate, port = tmp_path / "store.key", tmp_path / "store.crt", free_port()
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=store -addext".split()
     request += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     subprocess.run([shutil.which("openssl"), *request], check=True, capture_output=True, env={})
-    options = f"--tls-port {port} --tls-cert-file {certificate} --tls-key-file {key} --tls-auth-clients no".split()
-    with RedisServer(tmp_path / "guarded", *options) as server:
-        commands = "+time +xadd +xrange +xread +xtrim +get +set +del".split()  # As docs/fleet.md lists them.
-        server.client.execute_command("ACL", "SETUSER", "killcord", "on", f">{SECRET}", "~killcord:*", *commands)
+    conf = (ROOT / "docs/fleet.md").read_text().partition("```text\n")[2].partition("```")[0]
+    conf = conf.replace("/etc/redis", str(tmp_path)).replace("6379", str(port)).replace("PASSWORD", SECRET)
+    with RedisServer(tmp_path / "guarded", conf=conf):
         yield f"rediss://killcord@127.0.0.1:{port}", certificate
 
 
@@ -43,4 +43,20 @@ def test_a_wrong_password_or_certificate_stops_the_start_and_is_named(host, guar
     assert "password_file" in wrong.stderr and "not-the-password" not in wrong.stderr
     untrusted = host(url=url).run(ACT)
     assert (untrusted.returncode, untrusted.stdout) == (125, "")
-    assert "certificate verify failed" in untrusted.stderr
+    assert "certificate verify failed" in untrusted.stderr and "`ca_file`" in untrusted.stderr
+
+
+@pytest.mark.parametrize(
+    "url", ["redis://me:first@second@%s", "redis://me:first/second@%s", "redis://%s?password=first"]
+)
+def test_no_message_shows_a_password_that_is_in_the_url(host, store, url):
+    store.client.config_set("requirepass", SECRET)
+    done = host(url=url % f"127.0.0.1:{store.port}").run(ACT)
+    assert done.returncode == 125 and f"store at redis://127.0.0.1:{store.port} " in done.stderr
+    assert "first" not in done.stderr and "second" not in done.stderr
+
+
+def test_a_command_that_the_acl_lacks_is_named_at_the_start(host, store):
+    store.client.execute_command("ACL", "SETUSER", "default", "-xtrim")
+    done = host().run(ACT)
+    assert (done.returncode, done.stdout) == (125, "") and "xtrim" in done.stderr

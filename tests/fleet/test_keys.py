@@ -1,6 +1,7 @@
 """A keyed action happens once in the whole group."""
 
 import json
+import shutil
 import signal
 
 from rig import wait_for
@@ -28,11 +29,12 @@ def test_of_many_hosts_with_one_key_one_goes_and_the_rest_get_its_result(host):
 
 def test_keys_outlive_the_host_that_used_them_and_the_store(host, store):
     first, second = host(), host()
-    one, _ = connected(first, second)
+    one, two = connected(first, second)
     one.ask(op="done", id=one.act(key="k")["id"], result="posted")
     wait_for(lambda: list((second.state / "keys").glob("*.json")))
     first.processes[0].send_signal(signal.SIGTERM)
     first.processes[0].wait()
+    assert two.act()["verdict"] == "allow"  # So it has heard the first leave, and will not wait for it.
     store.kill()
     store.start()
     wait_for(lambda: store.client.keys("*:key:*"))
@@ -50,6 +52,28 @@ def test_an_outcome_lost_on_one_host_is_checked_on_another_and_retried_once(host
         assert client.ask(op="resolve", key="k", happened=False) == {"ok": True}
     assert two.act(key="k")["verdict"] == "allow"
     assert three.act(key="k") == {"verdict": "unknown", "running": True}
+
+
+def test_a_copy_of_a_state_folder_does_not_free_the_keys_of_the_original(host):
+    original, copy = host(), host()
+    original.run("pass")
+    copy.state.mkdir(0o700)
+    shutil.copy(original.state / "fleet.json", copy.state)
+    (one,) = connected(original)
+    assert one.act(key="k")["verdict"] == "allow"
+    (two,) = connected(copy)
+    assert one.act()["verdict"] == "allow"
+    assert two.act(key="k", check=True) == {"verdict": "unknown", "running": True}
+
+
+def test_a_key_cut_short_by_a_restart_is_checked_and_retried_once(host):
+    rig = host()
+    rig.run("connect()(op='act', kind='post', key='k')")
+    one, two = connected(rig, host())
+    assert one.act(key="k", check=True) == {"verdict": "unknown"}
+    one.ask(op="resolve", key="k", happened=False)
+    assert one.act(key="k")["verdict"] == "allow"
+    assert two.act(key="k") == {"verdict": "unknown", "running": True}
 
 
 def test_a_person_on_another_host_rules_on_an_unknown_outcome(host):

@@ -1,7 +1,8 @@
 """Hosts in one group share each limit exactly, whatever happens to the store."""
 
-import contextlib
+import json
 import shutil
+import subprocess
 import threading
 
 import pytest
@@ -141,6 +142,33 @@ def test_a_host_whose_clock_is_days_ahead_refills_nothing(host):
     assert allowed(one) == 0
 
 
+def test_a_host_whose_clock_is_behind_waits_no_longer_for_room(host):
+    need(shutil.which("faketime"), "faketime is not installed")
+    limit = cap(1, "wait").replace("24h", "2s")
+    behind = host(limit)
+    behind.env["DONT_FAKE_MONOTONIC"] = "1"
+    source = "ready(); sys.stdin.read(); connect()(op='act', kind='post')"
+    process = behind.spawn("run", *behind.agent(source), prefix=["faketime", "-f", "-3d"], stdin=subprocess.PIPE)
+    (other,) = started(host(limit))
+    behind.pid()
+    assert other.act()["verdict"] == "allow"
+    process.stdin.close()
+    assert process.wait() == 0 and behind.records("act")
+
+
+def test_a_store_whose_clock_was_stepped_refills_nothing(host):
+    returning, running = host(cap(5)), host(cap(5))
+    returning.run("pass")
+    (client,) = started(running)
+    assert allowed(client) == 5
+    path = returning.state / "fleet.json"
+    memory = json.loads(path.read_text())
+    stamp = int(memory["state"]["last"].partition("-")[0])
+    memory["state"]["last"] = f"{stamp - 3 * 86_400_000}-0"  # As the store's clock read before its step.
+    path.write_text(json.dumps(memory))
+    assert allowed(*started(returning)) == 0
+
+
 def test_the_log_stays_bounded_and_a_late_host_still_learns_the_total(host, store):
     total = 4 * SNAPSHOT_EVERY
     rig = host(cap(total + 3))
@@ -167,21 +195,21 @@ def test_actions_wait_out_an_outage_and_are_never_waved_through(host, store):
 
 
 def test_a_long_outage_stops_the_agent_and_a_service_starts_it_again_after(host, store):
-    foreground, service = host(fleet='outage = "2s"'), host(fleet='outage = "2s"')
+    foreground, service = host(outage="3s"), host('restart = "never"', outage="3s")
     process = foreground.start()
     service.start("ready(); time.sleep(29)", "--service")
-    store.kill()
+    store.client.replicaof("127.0.0.1", store.port)  # It still answers, as after a failover, but takes no writes.
     assert process.wait() == 124
-    assert "the fleet's store" in foreground.output() and not foreground.sentinel()
+    assert "writable primary" in foreground.output() and not foreground.sentinel()
     wait_for(lambda: service.records("end"))
-    with contextlib.suppress(FileNotFoundError):
-        (service.work / "ready").unlink()
-    store.start()
+    (service.work / "ready").unlink()
+    store.client.replicaof("NO", "ONE")
     service.pid()
+    assert "store is back" in service.output() and not service.records("crash", "stopped")
 
 
 def test_no_agent_starts_without_the_store(host, store):
     store.kill()
-    done = host(fleet='outage = "1s"').run("print('ran')")
+    done = host(outage="1s").run("print('ran')")
     assert (done.returncode, done.stdout) == (125, "")
     assert "Connection refused" in done.stderr

@@ -77,6 +77,19 @@ def test_a_host_that_is_cut_off_still_trips_and_tells_the_group_later(host, stor
     assert process.wait() == 124
 
 
+def test_a_reset_whose_answer_was_lost_is_not_made_twice(host, store):
+    relay, limit = Relay(store.port), '[[limit]]\nmax = 2\nper = "24h"\non_breach = "deny"'
+    cut_off, other = host(limit, url=relay.url), host(limit)
+    for rig in (cut_off, other):
+        rig.start()
+    relay.cut_after = b'"lift"'
+    cut_off.connect().send(op="resume", reset=True)
+    wait_for(lambda: b'"lift"' in repr(store.client.xrange("killcord:account:log")).encode())
+    assert [other.connect().act()["verdict"] for _ in range(2)] == ["allow"] * 2
+    relay.mend()
+    assert cut_off.connect().act()["verdict"] == "deny"
+
+
 def test_a_frozen_store_delays_no_kill(host, store):
     rig = host()
     rig.start(IDLE, "--service")

@@ -9,6 +9,10 @@ from killcord.config.schema import Limit
 from killcord.engine.records import Act, Begin, Done, Turn
 from killcord.engine.state import State
 
+KEPT_KEYS = 256
+
+Admission = Act | Turn | Begin
+
 
 class Bounds(Struct, frozen=True):
     """The part of a config by which its supervisor's claims are judged."""
@@ -25,6 +29,7 @@ class Member(Struct, omit_defaults=True):
     outage: float
     n: int = 0
     seen_at: float = 0.0
+    joined: bool = True  # False while it is known only from another's memory of a lost log.
     present: bool = True  # It is expected to answer a roll call.
     left: bool = False  # Its agent is known to be dead.
     tally: dict[str, int] = {}  # All that it ever charged, by window. A lost log is mended from the differences.
@@ -70,6 +75,7 @@ class GroupState(Struct):
     members: dict[str, Member] = {}
     forgotten_before: float = 0.0
     roll: str = ""  # The join that the `awaited` have yet to answer.
+    roll_at: float = 0.0
     awaited: dict[str, float] = {}
     paced: int = 0
     locks: dict[str, Lock] = {}
@@ -77,6 +83,7 @@ class GroupState(Struct):
     reset_at: float = 0.0
     intents: dict[str, Intent] = {}
     finished: dict[str, None] = {}  # The latest keys with a result. The store keeps the rest outside the log.
+    finishes: int = 0  # Rises with each of those.
 
 
 class Join(Entry):
@@ -92,6 +99,8 @@ class Join(Entry):
 
 
 class Beat(Entry):
+    """A sign of life, and the answer to a roll call."""
+
     roll: str = ""
 
 
@@ -102,16 +111,18 @@ class Leave(Entry):
 class Claim(Entry):
     """A step that its supervisor will allow if the fold grants it."""
 
-    step: Act | Turn | Begin = field(default_factory=Act)
+    step: Admission = field(default_factory=Act)
     outside_runs: bool = False
     paced: int = 0  # Which paced action of the group this is meant to be.
     retry: str = ""  # The intent that it takes over.
+    finishes: int = 0  # The group's count when the store was asked for this key's result, and had none.
 
 
 class Void(Entry):
     """A granted claim went unused."""
 
     claim: Claim = field(default_factory=Claim)
+    still_reserved: bool = False  # The proxy saw a turn that was counted already. Its reservation is news.
 
 
 class Spend(Entry):
@@ -139,6 +150,11 @@ class Snapshot(Entry):
 
     last: str = ""
     state: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def host_label(host: str) -> str:
+    """Without the random part that tells two state folders apart."""
+    return host.rpartition(" #")[0]
 
 
 AnyEntry = Join | Beat | Leave | Claim | Void | Spend | Outcome | Lock | Lift | Snapshot

@@ -1,6 +1,8 @@
 """Folds a group's log. It is pure, and every member folds the same entries, so all reach the same verdicts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import msgspec
 
 from killcord.config.schema import Ceilings, Config
 from killcord.engine import records
@@ -9,7 +11,7 @@ from killcord.engine.state import Run
 from killcord.engine.verdicts import Breach
 from killcord.engine.window import Window
 from killcord.fleet import entries, mending
-from killcord.fleet.entries import Claim, Entry, GroupState, Intent, Join, Member
+from killcord.fleet.entries import KEPT_KEYS, Claim, Entry, GroupState, Intent, Join, Member
 from killcord.text import digest
 
 NOT_YET = Breach(
@@ -18,9 +20,8 @@ NOT_YET = Breach(
 
 SILENT_AFTER_S = 15.0
 _ROLL_CALL_S = 5.0
-_FOUNDING_S = 1.0  # An empty store may be one that lost everything. Those who remember reconnect within this.
 _MAX_MEMBERS = 2000
-_KEPT_LIFTS, _KEPT_KEYS = 1000, 256
+_KEPT_LIFTS = 1000
 _OUTSIDE_RUNS = Run("", "", "", True, False, 0.0, 0.0)
 
 
@@ -34,11 +35,14 @@ class Group:
         state = self.state
         state.last, state.folded = entry_id, state.folded + 1
         member = state.members.get(entry.member)
-        if (member and entry.n <= member.n) or not (member or type(entry) is Join):
+        if member and entry.n <= member.n:
             return (NOT_YET,)  # From a connection that its sender has given up on.
-        if isinstance(entry, Join):
+        if type(entry) is Join:
             member = self._join(entry)
-        assert member
+        elif not (member and member.joined):
+            return (NOT_YET,)  # Its sender has yet to say what it remembers.
+        if member.left and isinstance(entry, Claim | entries.Beat):
+            member.left = False  # The join that seemed to replace it came from a copy of its state folder.
         member.n, member.present = entry.n, not member.left
         member.seen_at = state.at = max(state.at, entry.at)
         if state.awaited:
@@ -58,14 +62,13 @@ class Group:
             return (NOT_YET,)
         if isinstance(step, records.Begin):
             found = list(judge.judge_begin(step, state.at))
-        elif step.key and not self._is_free(step.key, claim.retry):
+        elif step.key and not self._is_free(step.key, claim):
             return (NOT_YET,)
         else:
             found = judge.judge_step(step, _OUTSIDE_RUNS if claim.outside_runs else None, state.at)
         if found and not is_granted(found):
             return found
-        if not isinstance(step, records.Begin) or judge.is_run(step):
-            self._charge(step, member)
+        self._charge(step, member)
         state.paced += bool(claim.paced)
         if isinstance(step, records.Act) and step.key:
             step.at = state.at
@@ -75,13 +78,18 @@ class Group:
             state.counters.reserved[state.folded] = step
         return found
 
-    def _is_free(self, key: str, retry: str) -> bool:
-        intent = self.state.intents.get(key)
-        return key not in self.state.finished and (not intent or intent.token == retry)
+    def _is_free(self, key: str, claim: Claim) -> bool:
+        state = self.state
+        may_have_finished = key in state.finished or state.finishes - claim.finishes >= KEPT_KEYS
+        return not may_have_finished and (key not in state.intents or state.intents[key].token == claim.retry)
+
+    def _charges(self, record: records.Record, member: Member) -> Iterable[tuple[str, int]]:
+        is_free = type(record) is records.Begin and not self.judges[member.bounds].is_run(record)
+        return () if is_free else self.all.charges(record)
 
     def _charge(self, record: records.Record, member: Member) -> None:
         windows, tally = self.state.counters.windows, member.tally
-        for key, amount in self.all.charges(record):
+        for key, amount in self._charges(record, member):
             windows[key].charge(amount, self.state.at)
             tally[key] = tally.get(key, 0) + amount
 
@@ -95,10 +103,10 @@ class Group:
         state = self.state
         if isinstance(entry, entries.Void):
             claim = entry.claim
-            self._release(claim.token)
-            if not isinstance(claim.step, records.Begin) or self.judges[member.bounds].is_run(claim.step):
-                for key, amount in self.all.charges(claim.step):
-                    mending.set_tally(state, member, key, member.tally.get(key, 0) - amount, claim.at)
+            if not entry.still_reserved:
+                self._release(claim.token)
+            for key, amount in self._charges(claim.step, member):
+                mending.set_tally(state, member, key, max(0, member.tally.get(key, 0) - amount), claim.at)
         elif isinstance(entry, entries.Outcome):
             self._note_outcome(entry)
         elif isinstance(entry, entries.Lock) and entry.id not in state.lifted and entry.id not in state.locks:
@@ -107,7 +115,8 @@ class Group:
         elif isinstance(entry, entries.Lift):
             state.lifted = list(dict.fromkeys(state.lifted + entry.ids))[-_KEPT_LIFTS:]
             state.locks = {name: lock for name, lock in state.locks.items() if name not in entry.ids}
-            state.reset_at = state.at if entry.reset else state.reset_at
+            if entry.reset:  # The clock moves on, so that mending can tell the charges before from those after.
+                state.reset_at, state.at = state.at + 0.001, state.at + 0.002
             self.all.note_other(records.Resume(reset=entry.reset))
         elif isinstance(entry, entries.Leave):
             member.present, member.left = False, True
@@ -124,7 +133,8 @@ class Group:
         intent = state.intents.get(outcome.key)
         if outcome.status == "done":
             state.intents.pop(outcome.key, None)
-            state.finished = dict.fromkeys([*state.finished, outcome.key][-_KEPT_KEYS:])
+            state.finished = dict.fromkeys([*state.finished, outcome.key][-KEPT_KEYS:])
+            state.finishes += 1
         elif intent and intent.token == outcome.intent:
             intent.running = False
             if outcome.status == "not done":
@@ -143,12 +153,16 @@ class Group:
                 state.awaited.pop(name, None)
             elif join.memory or name not in state.awaited:
                 state.awaited[name] = deadline
-        if join.founding:
-            state.awaited[""] = join.at + _FOUNDING_S
-        state.roll, state.at = join.token, max(state.at, join.at)
-        member = state.members.setdefault(join.member, Member(join.host, "", join.outage))
+        if join.founding:  # An empty store may be one that lost everything. Those who remember need time to notice.
+            state.awaited[""] = join.at + max(1.0, join.outage / 20)
+        state.roll = join.token
+        state.roll_at = state.at = max(state.at, join.at)
+        if join.member not in state.members:
+            was_forgotten = join.since <= state.forgotten_before  # Then all that it used has been counted.
+            state.members[join.member] = Member(join.host, "", 0.0, tally=dict(join.tally) if was_forgotten else {})
+        member = state.members[join.member]
         member.bounds, member.outage = digest(entries.encode(join.bounds)), join.outage
-        member.present, member.left, member.seen_at = True, False, state.at
+        member.joined, member.present, member.left, member.seen_at = True, True, False, state.at
         state.bounds[member.bounds] = join.bounds
         self._forget_members()
         self._follow_bounds()
@@ -200,6 +214,21 @@ class Group:
             windows[key].insert(zip(windows[source].times, windows[source].amounts, strict=True))
             for member in self.state.members.values():
                 member.tally[key] = member.tally.get(source, 0)
+
+
+def replay(log: Sequence[tuple[str, Entry]]) -> Group | None:
+    """From the last snapshot, or else from the founding. None if the log has neither."""
+    places = {entry_id: place for place, (entry_id, _) in enumerate(log)}
+    snapshots = (entry for _, entry in reversed(log) if isinstance(entry, entries.Snapshot) and entry.last in places)
+    if snapshot := next(snapshots, None):
+        group, start = Group(msgspec.json.decode(snapshot.state, type=GroupState)), places[snapshot.last] + 1
+    elif not log or getattr(log[0][1], "founding", False):
+        group, start = Group(), 0
+    else:
+        return None
+    for entry_id, entry in log[start:]:
+        group.apply(entry_id, entry)
+    return group
 
 
 def is_granted(found: Sequence[Breach]) -> bool:

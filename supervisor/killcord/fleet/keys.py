@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 Found = KeyedResult | Unknown | Breach | None
 
+_LOST = KeyedResult(None, reason="It happened on another host, but the store no longer has its result.")
+
 
 class SharedKeys:
     def __init__(self, supervisor: Supervisor, replica: Replica) -> None:
@@ -30,8 +32,7 @@ class SharedKeys:
 
     def look_up(self, key: str, then: Callable[[Found], None]) -> None:
         """None means that the local engine knows all that the group does."""
-        replica, fleet = self.replica, self.ledger.engine.config.fleet
-        assert fleet
+        replica = self.replica
         was_finished = key in replica.group.state.finished
 
         def on_reply(data: Any) -> None:
@@ -47,20 +48,22 @@ class SharedKeys:
         if found := self.supervisor.desk.once.look_up(key):
             then(found)
         elif replica.is_ready:
-            replica.ask(("GET", store.result_name(fleet, key)), on_reply)
+            replica.ask(("GET", store.result_name(replica.fleet, key)), on_reply)
         else:
             then(NOT_YET)
 
     def known_intent(self, key: str) -> str:
         """The group's intent for a key, if the local engine has judged with it in mind."""
         intent = self.replica.group.state.intents.get(key)
-        is_known = intent and (intent.host == self.replica.memory.host or intent.token == self._adopted.get(key))
+        is_known = intent and (intent.member == self.replica.member or intent.token == self._adopted.get(key))
         return intent.token if intent and is_known else ""
 
     def follow(self) -> None:
         """Tells the group what became of the intents that are in this host's hands, and copies others' results."""
         group = self.replica.group.state
         for key in group.intents.keys() - self.claiming:
+            if not self.known_intent(key) and self._is_inherited(key):
+                self._adopted[key] = group.intents[key].token
             if token := self.known_intent(key):
                 self._tell(key, token)
         self._adopted = {key: token for key, token in self._adopted.items() if key in group.intents}
@@ -68,6 +71,11 @@ class SharedKeys:
         unseen, self._mirrored = group.finished.keys() - self._mirrored, set(group.finished)
         for key in unseen:
             self.look_up(key, lambda _: None)
+
+    def _is_inherited(self, key: str) -> bool:
+        """From an earlier start here. A state folder that was copied or restored knows nothing of what came after."""
+        is_ours = self.replica.group.state.intents[key].host == self.replica.memory.host
+        return is_ours and bool(key in self.ledger.engine.state.intents or self.ledger.vault.result(key))
 
     def _tell(self, key: str, token: str) -> None:
         found = self.supervisor.desk.once.look_up(key)
@@ -77,7 +85,7 @@ class SharedKeys:
         if not isinstance(found, Unknown) and self._told.get(token) != status:
             self._told[token] = status
             if found:
-                self.replica.ask(store.keep_result(self.ledger.engine.config, key, msgspec.json.encode(found)))
+                self.replica.ask(store.keep_result(self.ledger.engine.config, key, found))
             self.replica.post(entries.Outcome(key=key, intent=token, status=status))
 
     def _unfinished(self, key: str) -> Found:
@@ -95,7 +103,7 @@ class SharedKeys:
         return self.supervisor.desk.once.look_up(key)
 
     def _mirror(self, key: str, data: bytes | None) -> KeyedResult:
-        result = msgspec.json.decode(data, type=KeyedResult) if data else KeyedResult(None)
+        result = msgspec.json.decode(data, type=KeyedResult) if data else _LOST
 
         def settle() -> None:
             self.supervisor.desk.once.look_up(key)  # Closes any intent that was adopted.

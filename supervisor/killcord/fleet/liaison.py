@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from killcord.engine import records
-from killcord.engine.verdicts import Breach
+from killcord.engine.verdicts import SEVERITY, Breach
 from killcord.fleet import entries
+from killcord.fleet.entries import Admission
 from killcord.fleet.group import NOT_YET, is_granted
 from killcord.fleet.keys import Found, SharedKeys
 from killcord.fleet.lock import SharedLock
 from killcord.fleet.replica import Replica
+from killcord.text import plain, preview
 from killcord.units import span
 
 if TYPE_CHECKING:
@@ -20,7 +25,8 @@ if TYPE_CHECKING:
     from killcord.daemon.lane import Lane
     from killcord.daemon.supervisor import Supervisor
 
-_LEAVING_S = 3.0
+_LEAVING_S = 4.0
+_MUTE_S = 300.0
 _QUIET_OUTAGE_S = 2.0  # A shorter one is not worth an alert.
 
 
@@ -32,57 +38,55 @@ class Liaison:
         self.keys = SharedKeys(supervisor, self.replica)
         self._reserving: dict[int, str] = {}  # Step to its claim.
         self._starts: dict[str, str | None] = {}  # Lane to the run after which it may start; None while asking.
-        self._has_joined = self._is_leaving = self._was_open = False
+        self._has_joined = self._is_leaving = self._was_open = self._told_of_outage = False
 
     def judge(self, ticket: Ticket) -> None:
+        finishes = self.replica.group.state.finishes
+
         def on_key(found: Found) -> None:
             ticket.is_away = False
             if isinstance(found, Breach):
                 self.desk.conclude(ticket, shared=(found,))
             elif self.desk.conclude(ticket, found, rehearsal=True):
-                self._claim(ticket)
+                self._claim(ticket, key, finishes)
 
-        if isinstance(ticket.record, records.Act) and ticket.record.key:
+        if key := getattr(ticket.record, "key", ""):
             ticket.is_away = True
-            self.keys.look_up(ticket.record.key, on_key)
+            self.keys.look_up(key, on_key)
         else:
             on_key(None)
 
-    def _claim(self, ticket: Ticket) -> None:
-        replica, record = self.replica, ticket.record
-        claim, key = entries.Claim(), ""
-        if isinstance(record, records.Begin):
-            claim.step = records.Begin(name=record.name)
-        elif isinstance(record, records.Turn):
-            claim.step = records.Turn(kind=record.kind, reserve_tokens=record.reserve_tokens)
-            claim.step.reserve_usd = record.reserve_usd
-        elif key := record.key:
-            claim.step = records.Act(kind=record.kind, key=key, args=record.args, preview=record.preview)
-            claim.retry = self.keys.known_intent(key)
-            self.keys.claiming.add(key)
-        else:
-            claim.step = records.Act(kind=record.kind)
+    def _claim(self, ticket: Ticket, key: str, finishes: int) -> None:
+        record, claim = ticket.record, entries.Claim(step=_shared_part(ticket.record))
         if isinstance(record, records.Step):
             claim.outside_runs = self.ledger.engine.state.runs[record.run].process
             if record.paced and (too_soon := self._pace(claim)):
-                self.keys.claiming.discard(key)
                 self.desk.conclude(ticket, shared=too_soon)
                 return
+        if key:
+            claim.retry, claim.finishes = self.keys.known_intent(key), finishes
+            self.keys.claiming.add(key)
 
         def on_answer(found: Sequence[Breach]) -> None:
             ticket.is_away = False
             self.keys.claiming.discard(key)
-            if NOT_YET in found and self._is_open() and (key or claim.paced):
-                return self.judge(ticket)  # Another claim came first.
-            self.desk.conclude(ticket, shared=found)
+            if (key or claim.paced) and NOT_YET in found and self._is_open():
+                self.judge(ticket)  # Another claim came first.
+                return
+            self.desk.conclude(ticket, shared=self._on_our_clock(found) if found else ())
+            step = record.n or self.desk.metering.get(ticket.connection, 0)
+            is_reserving = step in self.ledger.engine.state.reserved and step not in self._reserving
+            if is_reserving:
+                self._reserving[step] = claim.token
             if not record.n and is_granted(found):
-                replica.post(entries.Void(claim=claim))
-            elif record.n in self.ledger.engine.state.reserved:
-                self._reserving[record.n] = claim.token
-            return None
+                self.replica.post(entries.Void(claim=claim, still_reserved=is_reserving))
 
         ticket.is_away = True
-        replica.post(claim, on_answer)
+        self.replica.post(claim, on_answer)
+
+    def _on_our_clock(self, found: Sequence[Breach]) -> list[Breach]:
+        behind = self.ledger.now() - self.replica.now()
+        return [it if it.until is None else replace(it, until=it.until + behind) for it in found]
 
     def _pace(self, claim: entries.Claim) -> list[Breach]:
         """A cadence depends on the host's quiet hours, so it is judged here, and the log only settles who is next."""
@@ -100,12 +104,10 @@ class Liaison:
             if is_granted(found):
                 self._starts[lane.name] = lane.run
                 self.supervisor.advance()
-            elif NOT_YET not in found:
-                worst = next((it for it in found if it.effect == "trip"), None)
-                if worst:
-                    return self.supervisor.breaker.halt(worst)
-                self.supervisor.warn(f"{found[0].rule}:start", f"{lane.label} waits to start: {found[0].reason}")
-            return None
+            elif (worst := max(found, key=lambda it: SEVERITY[it.effect])).effect == "trip":
+                self.supervisor.breaker.halt(worst)
+            elif worst is not NOT_YET:
+                self.supervisor.warn(f"{worst.rule}:start", f"{lane.label} waits to start: {worst.reason}")
 
         if not self._is_open() or self._starts.get(lane.name, "") is None:
             return False
@@ -143,23 +145,19 @@ class Liaison:
 
     def leave(self, then: Callable[[], None]) -> None:
         """Gives the last trip and the last bill a moment to reach the store."""
-        if self._is_leaving:
-            return
-        replica, deadline = self.replica, time.monotonic() + _LEAVING_S * self._has_joined
-        self._is_leaving = True
-        self.keys.follow()
-        replica.post(entries.Leave())
 
-        def check() -> None:
-            if not replica.is_settled and time.monotonic() < deadline:
-                self.supervisor.loop.call_later(0.002, check)
-                return
-            if not replica.is_settled and self.supervisor.breaker.trip:
-                self.supervisor.console.say(f"the fleet will hear of this trip at the next start: {replica.trouble()}")
-            replica.save()
+        def finish() -> None:
+            if not self.lock.is_shared():
+                outcome = "Only this host is locked. Run `killcord trip` on another host to stop the rest"
+                self.supervisor.console.say(plain(f"{self.replica.trouble(outcome)}."))
             then()
 
-        check()
+        if not self._is_leaving:
+            self.lock.follow()
+            self._is_leaving = True
+            self.keys.follow()
+            self.replica.leave()
+            self.replica.when_settled(finish, self.replica.heard_at + _LEAVING_S)
 
     def _is_open(self) -> bool:
         group = self.replica.group.state
@@ -175,34 +173,68 @@ class Liaison:
 
     def _on_news(self) -> None:
         if self._is_leaving:
-            return None
+            return
         self.lock.follow()
         if not self.replica.is_ready:
-            return self._bear_outage()
-        self._has_joined = True
+            self._was_open = False
+            self._bear_outage()
+            return
+        if self._told_of_outage:
+            self._notice("fleet:back", "the fleet's store is back.")
+        self._has_joined, self._told_of_outage = True, False
         self.keys.follow()
+        self._explain_roll_call()
         if self._is_open():
             self.desk.wake(only_events=True)
             if not self._was_open:
                 self.supervisor.loop.call_later(0, self.supervisor.advance)
         self._was_open = self._is_open()
-        return None
+
+    def _explain_roll_call(self) -> None:
+        group = self.replica.group.state
+        absent = [group.members[name] for name in group.awaited.keys() & group.members.keys()]
+        if absent and group.at - group.roll_at >= _QUIET_OUTAGE_S:
+            hosts = ", ".join(sorted({entries.host_label(member.host) for member in absent}))
+            left = span(math.ceil(max(group.awaited.values()) - group.at))
+            text = f"the fleet is waiting to hear what was used by {preview(hosts)}. It goes on by itself in {left}."
+            self._notice("fleet:roll call", text)
 
     def _bear_outage(self) -> None:
         """An agent that is cut off cannot hear of a lockout elsewhere, so even an idle one is stopped."""
-        supervisor, replica, engine = self.supervisor, self.replica, self.ledger.engine
-        assert engine.config.fleet
-        lasted, allowed = time.monotonic() - replica.heard_at, engine.config.fleet.outage
+        supervisor, replica = self.supervisor, self.replica
+        lasted, allowed = time.monotonic() - replica.heard_at, replica.fleet.outage
         is_hopeless = bool(replica.problem and replica.problem.needs_person) and not self._has_joined
-        if lasted < allowed and not is_hopeless:
-            if lasted >= _QUIET_OUTAGE_S:
-                text = f"{replica.trouble()}. Actions wait, and after {span(allowed)} the agent is stopped."
-                supervisor.warn("fleet:outage", text)
-        elif not supervisor.has_children() and not supervisor.service:
-            supervisor.give_up(f"{replica.trouble()}. No agent starts without it.")
-        elif not supervisor.has_children():
-            supervisor.warn("fleet:waiting", f"{replica.trouble()}. The agent starts when it is back.")
+        if (lasted >= allowed or is_hopeless) and not (supervisor.has_children() or supervisor.service):
+            supervisor.give_up(f"{replica.trouble('No agent starts without it')}.")
+        elif (lasted >= _QUIET_OUTAGE_S or is_hopeless) and not self._told_of_outage:
+            self._told_of_outage = True
+            waiting = f"Actions wait, and after {span(allowed)} the agent is stopped"
+            outcome = waiting if supervisor.has_children() else "No agent starts until it is back"
+            self._notice("fleet:outage", f"{replica.trouble(outcome)}.")
         for lane in supervisor.lanes:
             if lasted >= allowed and lane.child and lane.name not in supervisor.doomed:
-                stop = Breach("fleet:outage", f"for {span(lasted)}, {replica.trouble()}", "stop", run=lane.run)
-                supervisor.breaker.halt(engine.enforce([stop], self.ledger.now()) or stop)
+                self._stop(lane, f"for {span(allowed)}, ")
+
+    def _stop(self, lane: Lane, since: str) -> None:
+        if self.supervisor.service:  # It is no crash and no stopped run: enough of those would lock the whole fleet.
+            outcome = f"So {lane.label} was stopped, and it starts again when the store is back"
+            self._notice("fleet:stopped", f"{since}{self.replica.trouble(outcome)}.")
+            lane.rest(0)
+        else:
+            stop = Breach("fleet:outage", since + self.replica.trouble(), "stop", run=lane.run)
+            self.supervisor.breaker.halt(self.ledger.engine.enforce([stop], self.ledger.now()) or stop)
+
+    def _notice(self, rule: str, text: str) -> None:
+        self.ledger.engine.notice(rule, text, self.ledger.now(), mute=_MUTE_S)
+        self.supervisor.loop.call_later(0, self.supervisor.commit)
+
+
+def _shared_part(record: Admission) -> Admission:
+    """All that the group needs to judge a step. Only a keyed action shows its arguments, for whoever rules on it."""
+    if isinstance(record, records.Begin):
+        return records.Begin(name=record.name)
+    if isinstance(record, records.Turn):
+        return records.Turn(kind=record.kind, reserve_tokens=record.reserve_tokens, reserve_usd=record.reserve_usd)
+    if record.key:
+        return records.Act(kind=record.kind, key=record.key, args=record.args, preview=record.preview)
+    return records.Act(kind=record.kind)

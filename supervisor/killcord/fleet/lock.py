@@ -13,6 +13,8 @@ from killcord.store.ledger import Ledger
 from killcord.text import preview
 
 _ERRAND_S = 5.0
+_STANDS = "The lock is the whole fleet's, so it stands"
+_UNCONFIRMED = "The resume was not confirmed"
 
 
 class SharedLock:
@@ -20,10 +22,15 @@ class SharedLock:
         self.replica, self.ledger, self.lock, self.unlock = replica, replica.ledger, lock, unlock
         self._posted = ""
 
+    def is_shared(self) -> bool:
+        """Whether the group has heard of this host's trip, if there is one."""
+        own, group = self.ledger.engine.state.trip, self.replica.group.state
+        return not own or own.id in group.locks or own.id in group.lifted
+
     def follow(self) -> None:
         replica, group, memory = self.replica, self.replica.group.state, self.replica.memory
         own = self.ledger.engine.state.trip
-        if own and own.id not in group.lifted and own.id not in group.locks:
+        if own and not self.is_shared():
             if own.id != self._posted:
                 self._posted = own.id
                 replica.post(
@@ -32,7 +39,7 @@ class SharedLock:
         elif replica.is_ready and group.locks:
             if not own:
                 first = next(iter(group.locks.values()))
-                reason = preview(f"{first.host.rpartition(' #')[0]} locked the fleet: {first.reason}", 700)
+                reason = preview(f"{entries.host_label(first.host)} locked the fleet: {first.reason}", 700)
                 self.lock(Breach(preview(first.rule), reason, window=first.window, origin=first.id))
         elif replica.is_ready:
             reset = memory.reset_at is not None and memory.reset_at < group.reset_at
@@ -40,31 +47,29 @@ class SharedLock:
                 return  # Not yet: the agent is still dying.
             memory.reset_at = group.reset_at
 
-    def lift(self, reset: bool, then: Callable[[bool], None]) -> None:
-        """`then` is told whether anything was locked."""
+    def lift(self, reset: bool, then: Callable[[bool], None], refuse: Callable[[str], None] = lambda _: None) -> None:
+        """`then` is told whether anything was locked. A lift is never sent again: each reset is a fresh budget."""
         replica, own = self.replica, self.ledger.engine.state.trip
         if not replica.is_ready:
-            raise RequestError(f"{replica.trouble()}. The lock is the whole fleet's, so it stands until then.")
+            raise RequestError(f"{replica.trouble(_STANDS)}, then resume again.")
         ids = [*replica.group.state.locks, *([own.id] if own else [])]
-        replica.post(entries.Lift(ids=ids, reset=reset), lambda _: then(bool(ids)))
+        replica.post(
+            entries.Lift(ids=ids, reset=reset),
+            lambda found: refuse(f"{replica.trouble(_UNCONFIRMED)}, then resume again.") if found else then(bool(ids)),
+        )
 
 
 def run_errand(ledger: Ledger, resume: Resume | None) -> dict[str, object]:
     """With no supervisor running, brings the lock into step. Returns what to add to the command's reply."""
-    loop, deadline = Loop(), time.monotonic() + _ERRAND_S
-    replica = Replica(loop, ledger, lambda: None)
+    loop = Loop()
+    replica = Replica(loop, ledger, lambda: loop.stop() if replica.problem else None)
     shared = SharedLock(replica, ledger.lock, lambda reset: ledger.resume(reset=reset))
     reply: dict[str, object] = {}
 
     def settle() -> bool:
-        def check() -> None:
-            if replica.is_settled or replica.problem or time.monotonic() > deadline:
-                loop.stop()
-            else:
-                loop.call_later(0.002, check)
-
-        loop.call_later(0, check)
-        loop.run()
+        if not replica.problem:
+            loop.call_later(0, lambda: replica.when_settled(loop.stop, time.monotonic() + _ERRAND_S))
+            loop.run()
         return replica.is_settled
 
     settle()
@@ -72,10 +77,10 @@ def run_errand(ledger: Ledger, resume: Resume | None) -> dict[str, object]:
         shared.lift(resume.reset, lambda was_locked: reply.update(was_locked=was_locked))
     if settle():
         shared.follow()
-        replica.post(entries.Leave())
-    if not settle():
-        if resume:
-            raise RequestError(f"{replica.trouble()}. Try again.")
-        reply["fleet_trouble"] = replica.trouble()
+        replica.leave()
+    if not settle() and not resume:
+        reply["fleet_trouble"] = replica.trouble("Run `killcord trip` on another host to stop the rest")
     replica.save()
+    if resume and not reply:
+        raise RequestError(f"{replica.trouble(_UNCONFIRMED)}, then resume again.")
     return reply

@@ -1,11 +1,23 @@
 """Puts back what a store lost, from what a member remembers, and counts nothing twice."""
 
+from msgspec.structs import replace
+
 from killcord.engine.window import Window
-from killcord.fleet.entries import GroupState, Member
+from killcord.fleet.entries import KEPT_KEYS, GroupState, Join, Member
+
+_GIVEN_BACK_WITHIN_S = 5.0
 
 
 def knows_more(memory: GroupState, state: GroupState) -> bool:
     return bool(_ahead(memory, state))
+
+
+def testify(join: Join, member: str, memory: GroupState, state: GroupState) -> Join:
+    """Adds to a member's join what it remembers and the log, which folded to `state`, may lack."""
+    join.founding, join.memory = not state.last, memory if knows_more(memory, state) else None
+    if own := memory.members.get(member):
+        join.tally, join.since = dict.fromkeys(memory.counters.windows, 0) | own.tally, own.seen_at
+    return join
 
 
 def merge(state: GroupState, memory: GroupState) -> None:
@@ -16,18 +28,20 @@ def merge(state: GroupState, memory: GroupState) -> None:
         if not window.charges and not any(key in member.tally for member in state.members.values()):
             missing = remembered.total
         else:
-            known = {name: state.members[name].tally.get(key, 0) for name in ahead.keys() & state.members.keys()}
-            missing = sum(max(0, member.tally.get(key, 0) - known.get(name, 0)) for name, member in ahead.items())
+            missing = sum(_catch_up(state, name, key, member.tally.get(key, 0)) for name, member in ahead.items())
         # Which charges are missing is not known, so the newest are taken: room opens late, never early.
         window.insert(remembered.newest(missing))
         window.used(state.reset_at + window.per)
         window.charges = max(window.charges, remembered.charges)
         window.tripped_until = max(window.tripped_until, remembered.tripped_until)
-    state.members |= ahead
+    for name, member in ahead.items():
+        state.members[name] = replace(member, joined=False, left=member.left or state.members.get(name, member).left)
+    state.forgotten_before = max(state.forgotten_before, memory.forgotten_before)
     state.bounds = memory.bounds | state.bounds
     state.lifted = list(dict.fromkeys(memory.lifted + state.lifted))
     state.locks = {name: lock for name, lock in (memory.locks | state.locks).items() if name not in state.lifted}
     state.finished = memory.finished | state.finished
+    state.finishes += KEPT_KEYS  # Results were put back too, so any key that was looked up must be looked up again.
     for key, intent in memory.intents.items():
         if key not in state.intents or state.intents[key].act.at < intent.act.at:
             state.intents[key] = intent
@@ -42,6 +56,14 @@ def set_tally(state: GroupState, member: Member, key: str, amount: int, since: f
         window.charge(-extra, state.at)
     elif since > max(state.reset_at, state.at - window.per):
         window.take_back(extra, since)
+
+
+def _catch_up(state: GroupState, name: str, key: str, amount: int) -> int:
+    """How much of a member's tally the log lacks. If it holds too much, it lost word that a last grant went unused."""
+    known = state.members.get(name)
+    if known and known.tally.get(key, 0) > amount:
+        set_tally(state, known, key, amount, known.seen_at - _GIVEN_BACK_WITHIN_S)
+    return amount - (known.tally.get(key, 0) if known else 0)
 
 
 def _ahead(memory: GroupState, state: GroupState) -> dict[str, Member]:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -10,21 +11,23 @@ from typing import Any
 import msgspec
 import redis
 from redis.backoff import NoBackoff
+from redis.connection import parse_url
 from redis.retry import Retry
 
 from killcord.config.schema import Config, Fleet
 from killcord.fleet import entries, mending
 from killcord.fleet.entries import GroupState
-from killcord.fleet.group import Group
+from killcord.fleet.group import Group, replay
 from killcord.fleet.wire import Command
-from killcord.store import disk
+from killcord.store.vault import KeyedResult, Vault
 
 TIMEOUT_S = 3.0
 
 
 class StoreError(Exception):
-    def __init__(self, message: str, *, needs_person: bool = False) -> None:
-        super().__init__(message)
+    def __init__(self, cause: object, fix: str = "", *, needs_person: bool = False) -> None:
+        super().__init__(str(cause).rstrip("."))
+        self.fix = fix or "Check that the store is running and that this host can reach it"
         self.needs_person = needs_person
 
 
@@ -32,7 +35,11 @@ class Opened(msgspec.Struct):
     sockets: list[socket.socket]
     group: Group
     time: float  # By the store's clock.
-    has_lost: bool  # The log lacks something that is remembered here.
+
+
+def address(fleet: Fleet) -> str:
+    """The URL without its user and options, since either may hold a password."""
+    return re.sub(r"(?s)(?<=://).*@|\?.*", "", re.sub(r"(?s)[?&]password=.*", "", fleet.url))
 
 
 def log_name(fleet: Fleet) -> str:
@@ -43,59 +50,76 @@ def result_name(fleet: Fleet, key: str) -> str:
     return f"killcord:{fleet.group}:key:{key}"
 
 
-def keep_result(config: Config, key: str, data: bytes, age_s: float = 0.0) -> Command:
+def keep_result(config: Config, key: str, result: KeyedResult, age_s: float = 0.0) -> Command:
     assert config.fleet
-    return "SET", result_name(config.fleet, key), data, "NX", "EX", max(1, int(config.retention - age_s))
+    seconds = max(1, int(config.retention - age_s))
+    return "SET", result_name(config.fleet, key), msgspec.json.encode(result), "NX", "EX", seconds
 
 
-def open_store(config: Config, memory: GroupState, keys_folder: str) -> Opened:
-    fleet = config.fleet
-    assert fleet
+def decode_log(reply: list[Any]) -> list[tuple[str, entries.Entry]]:
+    try:
+        return [(entry_id.decode(), entries.decode(fields[1])) for entry_id, fields in reply]
+    except msgspec.DecodeError:
+        fix = "Install the same version of killcord on every host"
+        raise StoreError("its log holds an entry that this host cannot read", fix, needs_person=True) from None
+
+
+def open_store(config: Config, memory: GroupState, vault: Vault) -> Opened:
+    assert config.fleet
     connections: list[Any] = []
     try:
-        pool = redis.ConnectionPool.from_url(fleet.url, **_options(fleet))
+        pool = redis.ConnectionPool(**_options(config.fleet))
         connections += [pool.make_connection(), pool.make_connection()]
         for connection in connections:
             connection.connect()
-        (seconds, micros), log = _ask(connections[0], [("TIME",), ("XRANGE", log_name(fleet), "-", "+")])
-        if not (group := _fold(log)):  # Someone cut it by hand. Those who remember will write it again.
-            _ask(connections[0], [("DEL", log_name(fleet))])
-            group = Group()
-        if has_lost := mending.knows_more(memory, group.state):
-            results = _results(config, keys_folder)
+        group, now = _read(connections[0], config.fleet)
+        if mending.knows_more(memory, group.state):
+            results = _results(config, vault)
             while batch := list(itertools.islice(results, 500)):
                 _ask(connections[0], batch)
         sockets = [connection._sock for connection in connections]
         for connection in connections:
             connection._sock = None  # It is ours now.
-        return Opened(sockets, group, int(seconds) + int(micros) / 1e6, has_lost)
+        return Opened(sockets, group, now)
     except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
         fix = "Check the user in `url`, the `password_file`, and that user's ACL"
-        raise StoreError(f"{str(error).rstrip('.')}. {fix}", needs_person=True) from None
-    except msgspec.DecodeError:
-        raise StoreError("its log was written by a newer killcord. Upgrade this host", needs_person=True) from None
-    except (ValueError, TypeError) as error:
-        raise StoreError(f"{error}. Check `url`", needs_person=True) from None
+        raise StoreError(error, fix, needs_person=True) from None
+    except redis.ResponseError as error:
+        raise StoreError(error, "It must be one writable primary with room to spare: Redis 6.2+ or Valkey") from None
+    except (ValueError, TypeError):  # Their text may quote a password.
+        fix = "Write it as redis://USER@HOST:PORT, and put any password in a `password_file`"
+        raise StoreError("`url` is malformed", fix, needs_person=True) from None
     except (redis.RedisError, OSError) as error:
-        raise StoreError(str(error).rstrip("."), needs_person="CERTIFICATE" in str(error)) from None
+        if "CERTIFICATE" in str(error):
+            raise StoreError(error, "Check `ca_file`, and the host's name in `url`", needs_person=True) from None
+        raise StoreError(error) from None
     finally:
         for connection in connections:
             connection.disconnect()
 
 
 def _options(fleet: Fleet) -> dict[str, Any]:
-    options: dict[str, Any] = {"protocol": 2, "retry": Retry(NoBackoff(), 0)}
+    if re.match(r"rediss?://[^/?#]*(/|#|\?(?!\w+=)).*@", fleet.url):  # Part of a password would be taken for a host.
+        raise ValueError
+    options: dict[str, Any] = parse_url(fleet.url)  # type: ignore[no-untyped-call]
+    options |= {"protocol": 2, "decode_responses": False, "retry": Retry(NoBackoff(), 0)}
     options["socket_timeout"] = options["socket_connect_timeout"] = TIMEOUT_S
     if fleet.ca_file:
+        _read_text(fleet, "ca_file")  # OpenSSL would not name the file.
         options["ssl_ca_certs"] = fleet.ca_file
     if fleet.password_file:
-        try:
-            with open(fleet.password_file, encoding="utf-8-sig") as file:
-                options["password"] = file.read().strip()
-        except (OSError, UnicodeError) as error:
-            cause = getattr(error, "strerror", "it is not UTF-8 text")
-            raise StoreError(f"cannot read {fleet.password_file}: {cause}", needs_person=True) from None
+        options["password"] = _read_text(fleet, "password_file").strip()
     return options
+
+
+def _read_text(fleet: Fleet, setting: str) -> str:
+    path = getattr(fleet, setting)
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", "it is not UTF-8 text")
+        raise StoreError(f"cannot read {path}: {cause}", f"Check `{setting}`", needs_person=True) from None
 
 
 def _ask(connection: Any, commands: list[Command]) -> list[Any]:
@@ -103,24 +127,26 @@ def _ask(connection: Any, commands: list[Command]) -> list[Any]:
     return [connection.read_response() for _ in commands]
 
 
-def _fold(log: list[Any]) -> Group | None:
-    """From the last snapshot, or else from the founding. None if the log has neither."""
-    places = {entry_id.decode(): place for place, (entry_id, _) in enumerate(log)}
-    decoded: list[entries.Entry] = [entries.decode(fields[1]) for _, fields in log]
-    snapshots = (entry for entry in reversed(decoded) if isinstance(entry, entries.Snapshot) and entry.last in places)
-    if snapshot := next(snapshots, None):
-        group, start = Group(msgspec.json.decode(snapshot.state, type=GroupState)), places[snapshot.last] + 1
-    elif not decoded or getattr(decoded[0], "founding", False):
-        group, start = Group(), 0
-    else:
-        return None
-    for entry_id, entry in zip(list(places)[start:], decoded[start:], strict=True):
-        group.apply(entry_id, entry)
-    return group
+def _read(connection: Any, fleet: Fleet) -> tuple[Group, float]:
+    """The group, and the store's time. Each command is first tried on nothing, so that none is refused later."""
+    log, nothing = log_name(fleet), result_name(fleet, "")
+    trials: list[Command] = [
+        ("XADD", nothing, "NOMKSTREAM", "*", "e", ""),
+        ("XTRIM", nothing, "MINID", 0),
+        ("XREAD", "STREAMS", nothing, 0),
+        ("SET", nothing, "", "XX"),
+        ("GET", nothing),
+        ("DEL", nothing),
+    ]
+    _ask(connection, trials)
+    (seconds, micros), reply = _ask(connection, [("TIME",), ("XRANGE", log, "-", "+")])
+    if not (group := replay(decode_log(reply))):  # Someone cut it by hand. Those who remember will write it again.
+        _ask(connection, [("DEL", log)])
+    return group or Group(), int(seconds) + int(micros) / 1e6
 
 
-def _results(config: Config, keys_folder: str) -> Iterator[Command]:
-    for file in os.scandir(keys_folder):
-        age_s = max(0.0, time.time() - file.stat().st_mtime) if file.name.endswith(".json") else config.retention
-        if age_s < config.retention and (data := disk.read(file.path)):
-            yield keep_result(config, file.name.removesuffix(".json"), data, age_s)
+def _results(config: Config, vault: Vault) -> Iterator[Command]:
+    for file in os.scandir(vault.keys):
+        key = file.name.removesuffix(".json")
+        if (result := vault.result(key)) and (age_s := time.time() - file.stat().st_mtime) < config.retention:
+            yield keep_result(config, key, result, max(0.0, age_s))
