@@ -2,18 +2,22 @@
 
 import heapq
 import itertools
+import json
 import math
 import os
 import random
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from decimal import Decimal
 
+from killcord import protocol
+from killcord.config.load import load
 from killcord.engine.engine import Engine
 from killcord.engine.records import Act, Begin, Done, Turn
 from killcord.engine.verdicts import Allow, Begun, Breach, Terms
 from killcord.store import enforced, sentinel
 from killcord.store.folder import StateFolder
-from killcord.store.journal import Journal
+from killcord.store.journal import SEGMENT_BYTES, Journal
 from killcord.store.reader import Cursor
 from killcord.text import fingerprint
 
@@ -21,6 +25,10 @@ HOUR, DAY = 3600, 86400
 MONDAY = 1_798_416_000  # Midnight, UTC.
 TOOLS = ("get_invoice", "get_usage", "search_docs", "get_account", "send_reply")
 MODELS = {"claude-sonnet-4-5": Decimal("0.000004"), "claude-haiku-4-5": Decimal("0.000001")}
+
+
+def config_of(rig):
+    return load(str(rig.work / "killcord.toml"))
 
 
 @dataclass
@@ -66,8 +74,11 @@ class Traffic:
                 written, self.engine.outbox = self.engine.outbox, []
                 yield written
 
-    def write(self, end):
-        """Lives until `end`, and leaves the config's state folder as a supervisor would have."""
+    def write(self, end, records=math.inf):
+        """Lives until `end`, and leaves the config's state folder as a supervisor would have.
+
+        Past `records`, it stops just short of the next checkpoint.
+        """
         config = self.engine.config
         folder = StateFolder(config.state_dir)
         sentinel.make_folder(folder.path)
@@ -75,13 +86,18 @@ class Traffic:
         journal = Journal(folder, Cursor(folder.journal), lambda job: job(), appendable=False)
         for written in self.until(end):
             journal.append(written)
+            if self.engine.state.n > records and os.path.getsize(journal.path) > 0.99 * SEGMENT_BYTES:
+                break
             if journal.is_full:
                 os.utime(journal.path, (self.now, self.now))
                 journal.rotate()
                 journal.checkpoint(self.engine.state)
         journal.append(self.engine.outbox)
         if self.tripped:
-            sentinel.write(folder.path, self.tripped.rule, self.tripped.reason, "killcord resume")
+            report = json.loads(protocol.encode(self.tripped.report))
+            at = datetime.fromtimestamp(self.now, UTC).isoformat(timespec="seconds")
+            why = self.tripped.rule, self.tripped.reason
+            sentinel.write(folder.path, *why, "killcord resume", report=report, detected_at=at)
 
     def _arrivals(self):
         most = 3 * self.shape.runs_an_hour / HOUR
