@@ -1,6 +1,7 @@
 """`killcord status` tells the truth about a live agent, a locked one, and one that never ran."""
 
 import json
+import re
 import subprocess
 import time
 
@@ -34,7 +35,7 @@ def test_a_gauge_shows_what_is_used_and_when_it_frees_up(rig):
     assert actions["frees_at"] == pytest.approx(rig.records("act")[0]["at"] + 3600, abs=0.001)
     text = rig.cli("status").stdout
     assert "full until" in text
-    assert "at most 3 actions in 1h, then refuse" in text
+    assert re.search(r"3 +of 3 actions in 1h +deny", text)
     assert status["supervisor"]["containment"] in text
 
 
@@ -68,7 +69,7 @@ def test_outside_an_agents_folder_every_agent_is_listed(rig):
     rig.run("pass")
     rig.run("connect()(op='observe', signal='lockout')", "--name", "other", "--state-dir", rig.root / "other")
     listed = json.loads(rig.cli("status", "--json", cwd=rig.home).stdout)
-    assert [(agent["name"], agent["state"]) for agent in listed] == [("bot", "stopped"), ("other", "locked")]
+    assert [(agent["name"], agent["state"]) for agent in listed] == [("bot", "not running"), ("other", "locked")]
     mistyped = rig.cli("status", "--name", "bto", cwd=rig.home)
     assert mistyped.returncode == 125
     assert "bot, other" in mistyped.stderr
@@ -93,6 +94,22 @@ def test_bounds_that_nothing_feeds_are_named_until_something_does(rig):
     client.act("replies")
     client.ask(op="done", id=step, usd=0.01)
     assert rig.json("status")["unfed"] == []
+
+
+def test_an_action_that_waits_for_a_person_feeds_its_bounds(rig):
+    rig.config('approval = {kind = "publish"}\nlimit = {max = 5, per = "1h", kind = "publish"}')
+    rig.run("connect()(op='act', kind='publish', args=1)")
+    assert rig.json("status")["unfed"] == []
+
+
+def test_lanes_are_shown_apart(rig):
+    _, *command = rig.agent("[connect()(op='act', kind='post') for _ in sys.argv[1]]; time.sleep(29)")
+    lanes = (f'[[lane]]\nname = "{name}"\ncommand = {json.dumps([*command, name])}\n' for name in ("ab", "abc"))
+    rig.config("".join(lanes))
+    rig.spawn("run")
+    wait_for(lambda: len(rig.records("act")) == 5)
+    assert [(it["name"], it["actions"]) for it in rig.json("status")["lanes"]] == [("ab", 2), ("abc", 3)]
+    assert re.search(r"abc +running", rig.cli("status").stdout)
 
 
 def test_what_waits_for_a_person_and_the_next_quiet_window(rig):

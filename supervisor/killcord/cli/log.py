@@ -23,7 +23,7 @@ _BEFORE_FOLLOWING = 10
 @click.option("--kind", "kinds", multiple=True, metavar="GLOB", help="Only this kind of action, or this model.")
 @click.option("--verdict", "verdicts", multiple=True, type=click.Choice(journal_log.VERDICTS), help="Only these.")
 @click.option("--lane", help="Only this lane.")
-@click.option("--since", callback=past_time, metavar="TIME", help='2h, 03:10, 2027-01-02 or "2027-01-02 03:10".')
+@click.option("--since", callback=past_time, metavar="TIME", help='2h, 03:10, yesterday or "2027-01-02 03:10".')
 @click.option("--until", callback=past_time, metavar="TIME", help="Written as for --since.")
 def log(
     target: Target,
@@ -50,8 +50,8 @@ def log(
     def show(records: Sequence[Record]) -> int:
         if records and as_json:
             click.echo(b"\n".join(map(protocol.encode, records)))
-        elif records:
-            click.echo("\n".join(map(journal_log.line, records)))
+        elif text := journal_log.lines(records):
+            click.echo("\n".join(text))
         return len(records)
 
     if lines is None:

@@ -44,7 +44,7 @@ def past_time(ctx: click.Context, param: click.Parameter, text: str | None) -> f
         return None if text is None else parse_time(text, time.time())
     except (ValueError, OverflowError):
         raise click.BadParameter(
-            f'{text!r} is not a time. Write 2h, 03:10, 2027-01-02 or "2027-01-02 03:10".'
+            f'{text!r} is not a time. Write 2h, 03:10, yesterday, 2027-01-02 or "2027-01-02 03:10".'
         ) from None
 
 

@@ -7,6 +7,7 @@ import click
 
 from killcord.cli.looking import check_lane, chosen_agent, past_time, yield_to_supervisors
 from killcord.cli.options import Target, echo_json, json_option, targeted
+from killcord.store import sentinel
 
 
 @click.command()
@@ -32,7 +33,9 @@ def report(
     from killcord.insight.log import Filter
     from killcord.insight.report import Tally
     from killcord.insight.status import read_status
+    from killcord.insight.status_text import lock_words
     from killcord.insight.steps import read_run
+    from killcord.insight.terminal import items
 
     if run and (lane or since or until):
         raise click.UsageError("--run shows the whole of one run. Leave out --lane, --since and --until.")
@@ -55,6 +58,9 @@ def report(
         echo_json(view if run else summary)
     elif not file_out:
         click.echo("\n".join(report_text.run_lines(view) if run else report_text.summary_lines(summary)))
+        if not run and sentinel.find(folder.path):
+            why, *_, resume = items(lock_words(read_status(folder, config)), "red")
+            click.echo(f"\n{why}\n{resume}")
 
 
 def _write_page(path: str, template: str, **values: object) -> None:

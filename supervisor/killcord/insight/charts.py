@@ -18,7 +18,7 @@ from killcord.insight.usage import LimitUse
 from killcord.units import span
 
 _TICKS_S = (1, 5, 15, 30, 60, 300, 600, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
-_MOST_TICKS = 6
+_MOST_TICKS = 5
 
 
 def limit_chart(use: LimitUse, until: float) -> Markup:
@@ -26,6 +26,7 @@ def limit_chart(use: LimitUse, until: float) -> Markup:
     points.append((max(until, points[-1][0] + 0.001), points[-1][1]))
     stairs = [(edge, used) for (start, used), (end, _) in pairwise(points) for edge in (start, end)]
     chart = _over_time(points[0][0], points[-1][0], float(max(use.max, use.peak)), "$" * (use.count == "usd"))
+    chart.config.width, chart.config.height = 300, 150  # These sit several to a row.
     chart.add("used", stairs, fill=True)
     chart.add("limit", [(points[0][0], float(use.max)), (points[-1][0], float(use.max))])
     return _svg(chart, "usage", "Use of this limit over time")
@@ -39,7 +40,7 @@ def runs_chart(runs: Runs) -> Markup:
 
 
 def gaps_chart(gaps: Gaps) -> Markup:
-    chart = _chart(pygal.Histogram, xrange=(0, len(gaps.counts)), **_y_axis(max(gaps.counts), ""))
+    chart = _chart(pygal.Histogram, height=150, xrange=(0, len(gaps.counts)), **_y_axis(max(gaps.counts), ""))
     chart.x_labels = [{"value": index + 1, "label": f"{edge:g}s" if edge < 1 else span(edge)}
                       for index, edge in enumerate(gaps.edges)]  # fmt: skip
     bars = enumerate(zip(gaps.counts, gap_labels(gaps), strict=True))
@@ -51,7 +52,7 @@ def activity_chart(days: Sequence[Day]) -> Markup:
     """Each day is a bar of 24 equal pieces."""
     rows = days[-DAYS_MAPPED:][::-1]
     most = max(max(day.steps) for day in rows)
-    height = 34 + len(rows) * (20 if len(rows) < 15 else 11)
+    height = 34 + len(rows) * min(28, max(11, 260 // len(rows)))
     chart = _chart(pygal.HorizontalStackedBar, height=height, range=(0, 24))
     chart.x_labels = [f"{date.fromisoformat(day.date):%a %d %b}" for day in rows]
     chart.y_labels = [{"value": hour, "label": f"{hour:02}:00"} for hour in range(0, 24, 3)]

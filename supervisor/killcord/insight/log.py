@@ -3,8 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Iterator
-from datetime import datetime
+from collections.abc import Iterable, Iterator
+from datetime import date, datetime, timedelta
 
 import click
 from msgspec import Struct
@@ -60,8 +60,10 @@ class Filter(Struct, frozen=True):
 
 
 def parse_time(text: str, now: float) -> float:
-    """`2h` (ago), `03:10` (the last one), `2027-01-02` or `2027-01-02 03:10`: local unless it has an offset."""
+    """`2h` (ago), `03:10` (the last one), `today` or `2027-01-02 03:10`: local unless it has an offset."""
     text = text.strip()
+    if (days := {"today": 0, "yesterday": 1}.get(text.lower())) is not None:
+        text = str(date.fromtimestamp(now) - timedelta(days))
     try:
         return now - values.duration(text.lower().removesuffix("ago"))
     except ValueError:
@@ -70,9 +72,8 @@ def parse_time(text: str, now: float) -> float:
         second = values.time_of_day(text)
     except ValueError:
         return datetime.fromisoformat(text).timestamp()
-    clock = {"hour": second // 3600, "minute": second // 60 % 60, "second": second % 60, "microsecond": 0}
-    today, yesterday = (datetime.fromtimestamp(day).replace(**clock) for day in (now, now - values.DAY_S))  # type: ignore[arg-type]
-    return (today if today.timestamp() <= now else yesterday).timestamp()
+    today = datetime.combine(date.fromtimestamp(now), datetime.min.time()) + timedelta(seconds=second)
+    return (today if today.timestamp() <= now else today - timedelta(1)).timestamp()
 
 
 def cursor_since(journal: str, since: float) -> Cursor:
@@ -108,7 +109,12 @@ def follow(cursor: Cursor, every_s: float = 0.1) -> Iterator[list[Record]]:
         time.sleep(every_s)
 
 
-def line(record: Record) -> str:
+def lines(found: Iterable[Record]) -> list[str]:
+    """A clock record that tells of no jump and no sleep is only bookkeeping."""
+    return [_line(it) for it in found if type(it) is not records.Clock or it.step or it.slept]
+
+
+def _line(record: Record) -> str:
     word = verdict_of(record) or type(record).__name__.lower()
     place = "/".join(filter(None, (getattr(record, "lane", ""), getattr(record, "run", ""))))
     stamp = datetime.fromtimestamp(record.at).isoformat(" ", "milliseconds")
@@ -159,7 +165,7 @@ def words(record: Record) -> str:
         case records.Clock():
             jump = f"the clock jumped {'back ' * (record.step < 0)}{span(abs(record.step))}" if record.step else ""
             sleep = f"asleep for {span(record.slept)}" if record.slept else ""
-            return ", ".join(filter(None, (jump, sleep))) or "the clocks were read"
+            return ", ".join(filter(None, (jump, sleep)))
     return ""
 
 

@@ -33,7 +33,7 @@ _SHORTEST_TOKEN = 16
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _TRIP_RULES = ("limit", "quiet_hours", "lockout", "run", "loop", "manual", "tamper", "journal", "supervisor", "fleet")
-_WARNING_RULES = (*_TRIP_RULES, "baseline", "rhythm")
+_WARNING_RULES = (*_TRIP_RULES, "baseline", "outage", "rhythm")
 _COUNTERS = {
     "actions": ("Actions allowed.", "lane", "kind"),
     "refusals": ("Requests refused.", "lane", "verdict"),
@@ -52,7 +52,7 @@ _HISTOGRAMS = {
     "run_seconds": ("The time that each run took.", (1, 3, 10, 30, 60, 180, 600, 1800, 3600, 10800, 86400)),
 }
 _GAUGES = {
-    "locked": "1 while the sentinel exists.",
+    "locked": "1 while the agent is locked.",
     "running": "1 while a supervisor answers.",
     "quiet": "1 during quiet hours.",
     "approvals_pending": "Questions that wait for a person.",

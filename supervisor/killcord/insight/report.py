@@ -32,6 +32,13 @@ _LISTED = 10
 _TRIPS_LISTED = 50
 _STEPS_BEFORE_A_TRIP = 12
 _RECORDS_BEFORE_A_TRIP = 5000
+_COUNTED: dict[str, type[Record]] = {
+    "actions": Act,
+    "turns": Turn,
+    "refused": Refused,
+    "stopped_runs": records.Stopped,
+    "trips": records.Trip,
+}
 
 
 class Totals(Struct):
@@ -124,6 +131,7 @@ class Summary(Struct, kw_only=True):
     runs: Runs
     models: list[ModelSpend]
     waste: Waste
+    refusals: dict[str, int]  # By rule, most first.
     trips: list[TripView]  # These three lists hold the latest, newest first.
     stops: list[Event]
     warnings: list[Event]
@@ -175,11 +183,12 @@ class Tally:
         self._gaps = Distribution()
         self._runs = {False: _RunTally("declared"), True: _RunTally("process")}
         self._lanes: defaultdict[str, Totals] = defaultdict(Totals)
+        self._refusals: Counter[str] = Counter()
         self._ended: Counter[tuple[bool, str]] = Counter()
         self._slots: Counter[float] = Counter()
         self._models: dict[str, ModelSpend] = {}
         self._trips: deque[TripView] = deque(maxlen=_TRIPS_LISTED)
-        self._stops: deque[Event] = deque(maxlen=_LISTED)
+        self._stops: deque[Event] = deque(maxlen=_LISTED // 2)
         self._warnings: deque[Event] = deque(maxlen=_LISTED)
         self._earlier: list[Record] = []
         self._first_at: float | None = None
@@ -192,10 +201,14 @@ class Tally:
                 by_type = _by_type(piece)
                 self._usage.add(piece, by_type)  # Limits are shared between lanes, and reach back before `since`.
                 if self.chosen.lane is not None or min(piece[0].at, piece[-1].at) < self.chosen.since:
-                    everyones = [it for it in piece if isinstance(it, records.Notice) and it.at >= self.chosen.since]
-                    piece = self.chosen.pick(piece)
-                    by_type = _by_type(piece) | {records.Notice: everyones}
+                    piece = [it for it in piece if it.at >= self.chosen.since and self._is_in_lane(it)]
+                    by_type = _by_type(piece)
                 self._add(piece, by_type)
+
+    def _is_in_lane(self, record: Record) -> bool:
+        """A trip in one lane stops them all."""
+        lane = self.chosen.lane
+        return lane is None or getattr(record, "lane", lane) == lane or type(record) is records.Trip
 
     def _add(self, piece: list[Record], by_type: ByType) -> None:
         acts, turns, dones, refusals = by_type[Act], by_type[Turn], by_type[Done], by_type[Refused]
@@ -206,12 +219,10 @@ class Tally:
         self._last_action = times[-1:]
         self._slots.update([step.at // _SLOT_S for steps in (acts, turns) for step in steps])
         self._waste.add(acts, dones, refusals)
+        self._refusals.update([refused.rule for refused in refusals])
         self._add_spend([done for done in dones if done.tokens or done.usd])
-        counted = {"actions": acts, "turns": turns, "refused": refusals}
-        for name, found in (
-            counted | {"stopped_runs": by_type[records.Stopped], "trips": by_type[records.Trip]}
-        ).items():
-            for lane, count in Counter([record.lane for record in found]).items():
+        for name, kind in _COUNTED.items():
+            for lane, count in Counter([record.lane for record in by_type[kind]]).items():
                 setattr(self._lanes[lane], name, getattr(self._lanes[lane], name) + count)
         self._ended.update([(end.process, end.lane) for end in by_type[End]])
         for process, tally in self._runs.items():
@@ -274,6 +285,7 @@ class Tally:
             runs=runs,
             models=sorted(self._models.values(), key=lambda model: (-model.usd, -model.tokens)),
             waste=self._waste.result(),
+            refusals=dict(self._refusals.most_common(_LISTED)),
             trips=list(reversed(self._trips)),
             stops=list(reversed(self._stops)),
             warnings=list(reversed(self._warnings)),

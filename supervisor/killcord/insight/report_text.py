@@ -33,7 +33,7 @@ def summary_lines(summary: Summary) -> list[str]:
         return [f"{title}: there is nothing to report yet. It fills in once the agent has run."]
     lines = [f"{title}: {moment(summary.since)} to {moment(summary.until)}", *items([totals_words(summary.totals)])]
     lines += items([f"{summary.damage}; it is left out."] if summary.damage else [], "yellow")
-    shown = summary.trips[:_TRIPS_IN_A_TERMINAL]
+    shown = summary.trips[:_TRIPS_IN_A_TERMINAL][::-1]  # The newest ends up next to the prompt.
     trips = "Trips" + (f" (the last {len(shown)} of {summary.totals.trips:,})" * (len(shown) < summary.totals.trips))
     lanes = [[name, totals_words(totals)] for name, totals in summary.lanes.items()]
     return lines + sections(
@@ -45,6 +45,7 @@ def summary_lines(summary: Summary) -> list[str]:
             "Runs": _runs(summary.runs),
             "Spend by model": _models(summary),
             "Wasted attempts": _waste(summary.waste),
+            "Refusals by rule": table([[f"{n:,}", plain(rule)] for rule, n in summary.refusals.items()], right=(0,)),
             "Latest warnings": _events(summary.warnings),
             "Latest stopped runs": _events(summary.stops),
             trips: [line for trip in shown for line in _trip(trip)][1:],
@@ -61,7 +62,7 @@ def run_lines(view: RunView) -> list[str]:
 
 
 def omitted_words(view: RunView) -> str:
-    return f"{view.omitted:,} earlier steps are not listed. `killcord log --run {view.run}` has them all."
+    return f"{view.omitted:,} earlier steps are not listed. `killcord log` has them all."
 
 
 def totals_words(totals: Totals) -> str:
@@ -76,7 +77,8 @@ def waste_words(waste: Waste) -> str:
     words = f"{waste.wasted:,} of {waste.attempts:,} attempts ({share}) failed, came back empty or were refused."
     if worst := [target for target in waste.targets[:5] if target.share >= 0.1]:
         targets = "One target" if len(worst) == 1 else f"{len(worst)} targets"
-        words += f" {targets} took {percent(sum(target.share_of_attempts for target in worst))} of all attempts."
+        of_waste, of_all = sum(it.share for it in worst), sum(it.share_of_attempts for it in worst)
+        words += f" {targets} took {percent(of_waste)} of those, or {percent(of_all)} of all attempts."
     return words
 
 
@@ -192,7 +194,7 @@ def _waste(waste: Waste) -> list[str]:
 
 
 def _events(events: Sequence[Event]) -> list[str]:
-    return table([[moment(event.at), plain(event.run), plain(event.text)] for event in events])
+    return table([[moment(event.at), plain(f"{event.run}  {event.text}".lstrip())] for event in events[::-1]])
 
 
 def _trip(trip: TripView) -> list[str]:

@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from killcord.config.describe import bounds, limit_words, quiet_words
 from killcord.config.schema import Config
@@ -62,7 +63,7 @@ class LaneStatus(Struct):
     """The totals are those of its current start."""
 
     name: str
-    state: Literal["running", "held", "stopped"] = "stopped"
+    state: Literal["running", "held", "not running"] = "not running"
     run: str = ""
     seconds: float = 0.0
     actions: int = 0
@@ -74,14 +75,15 @@ class LaneStatus(Struct):
 
 class Status(Struct, kw_only=True):
     name: str
-    state: Literal["locked", "running", "waiting", "stopped", "never run"]
+    state: Literal["locked", "running", "waiting", "not running", "never run"]
     locked: bool
     running: bool  # A supervisor answers. While locked or waiting, it has no agent.
     at: float
     last_record_at: float | None
     state_dir: str
-    lock: dict[str, object] | None  # The sentinel's content.
-    resume: str
+    lock: dict[str, object] | None  # The lock file's content.
+    resume: str  # These two are commands that work from any folder.
+    report: str
     supervisor: SupervisorInfo | None
     limits: list[Gauge]
     quiet: QuietWindow | None
@@ -93,7 +95,7 @@ class Status(Struct, kw_only=True):
 
 
 def read_status(folder: StateFolder, config: Config) -> Status:
-    found = recover(folder, config, boot_id())
+    found = recover(folder, _without_detectors(config), boot_id())
     state = found.engine.state
     last_record_at = state.at or None
     now = Clock().now(found.engine)  # Allows for a clock step that the supervisor has yet to notice.
@@ -102,7 +104,7 @@ def read_status(folder: StateFolder, config: Config) -> Status:
     active: Literal["running", "waiting"] = "running" if any(lane.run for lane in lanes) else "waiting"
     return Status(
         name=config.name,
-        state="locked" if lock else active if supervisor else "stopped" if last_record_at else "never run",
+        state="locked" if lock else active if supervisor else "not running" if last_record_at else "never run",
         locked=bool(lock),
         running=bool(supervisor),
         at=now,
@@ -110,6 +112,7 @@ def read_status(folder: StateFolder, config: Config) -> Status:
         state_dir=folder.path,
         lock=sentinel.read(lock) if lock else None,
         resume=folder.command("resume"),
+        report=folder.command("report"),
         supervisor=supervisor,
         limits=_gauges(folder, found.engine, now),
         quiet=_next_quiet(config, now),
@@ -119,6 +122,12 @@ def read_status(folder: StateFolder, config: Config) -> Status:
         unfed=unfed_bounds(found.engine, now) if last_record_at else [],
         warnings=_warnings(folder, found, supervisor, now),
     )
+
+
+def _without_detectors(config: Config) -> Config:
+    """What they remember is not shown, and folding it would take a third of the time."""
+    loops, alerts = replace(config.loops, enabled=False), replace(config.alerts, baseline=False)
+    return replace(config, loops=loops, alerts=alerts, rhythm_warning=False)
 
 
 def _gauges(folder: StateFolder, engine: Engine, now: float) -> list[Gauge]:

@@ -1,6 +1,8 @@
 """`killcord status` as a person reads it."""
 
+import math
 from collections.abc import Sequence
+from datetime import datetime
 
 import click
 import msgspec
@@ -13,6 +15,7 @@ from killcord.text import plain
 from killcord.units import span
 
 _COLOURS = {"locked": "red", "running": "green", "waiting": "yellow"}
+_GAUGE_HEADER = ("", "", "used", "", "on breach", "")
 
 
 def overview_lines(agents: Sequence[Status]) -> list[str]:
@@ -36,22 +39,22 @@ def overview_lines(agents: Sequence[Status]) -> list[str]:
 def status_lines(status: Status) -> list[str]:
     lines = [f"{click.style(plain(status.name), bold=True)}: {_state(status)}{_since(status)}"]
     if status.lock:
-        lines += ["", *items(lock_words(status), "red")]
+        lines += ["", *items(lock_words(status), "red"), *items([f"See the steps that led to it: {status.report}"])]
     titled = {
         "Warnings": items(status.warnings, "yellow"),
         "Waiting for a person": _approvals(status),
-        "Limits": table([_gauge(gauge, status.at) for gauge in status.limits], right=(1, 2)),
+        "Limits": table([_gauge(gauge, status.at) for gauge in status.limits], header=_GAUGE_HEADER, right=(1, 2)),
         "Quiet hours": items([quiet_window_words(status.quiet, status.at)]) if status.quiet else [],
         "Lanes" if status.lanes[0].name else "This start": _lanes(status),
         "Bounds that nothing is feeding": items(status.unfed, "yellow"),
-        "Bounds in force": items(status.bounds),
+        "Other bounds in force": items(status.bounds[len(status.limits) :]),
         "Containment": items([status.supervisor.containment, *status.supervisor.notes]) if status.supervisor else [],
     }
     return lines + sections(titled)
 
 
 def lock_words(status: Status) -> list[str]:
-    """Anyone may have written the sentinel, so its report is shown only if it is one."""
+    """Anyone may have written the lock file, so its report is shown only if it is one."""
     lock = status.lock or {}
     try:
         report = msgspec.convert(lock.get("report"), Report)
@@ -69,8 +72,11 @@ def _state(status: Status) -> str:
 
 
 def _since(status: Status) -> str:
-    if status.lock and "detected_at" in status.lock:
-        return plain(f" since {status.lock['detected_at']}")
+    if status.lock:
+        try:
+            return f" since {when(datetime.fromisoformat(str(status.lock['detected_at'])).timestamp(), status.at)}"
+        except (KeyError, ValueError, OverflowError):  # It was written by hand.
+            return ""
     if info := status.supervisor:
         kind = "service" if info.service else "supervisor"
         to_start = " to start the agent" if status.state == "waiting" else ""
@@ -80,14 +86,16 @@ def _since(status: Status) -> str:
 
 def _gauge(gauge: Gauge, now: float) -> list[str]:
     words = f"of {plain(gauge.limit)}{' (built in)' * gauge.built_in}{' across the fleet' * gauge.fleet}"
-    return [bar(gauge.share), percent(gauge.share), amount(gauge.count, gauge.used), words, frees_words(gauge, now)]
+    used = amount(gauge.count, gauge.used)
+    return [bar(gauge.share), percent(gauge.share), used, words, gauge.on_breach, frees_words(gauge, now)]
 
 
 def frees_words(gauge: Gauge, now: float) -> str:
     if gauge.share >= 1:
         return f"full until {when(gauge.frees_at, now)}" if gauge.frees_at else "never has room"
     if gauge.frees_at and gauge.empty_at:
-        return f"starts to free up in {span(gauge.frees_at - now)}, empty in {span(gauge.empty_at - now)}"
+        first, last = (span(math.ceil(at - now)) for at in (gauge.frees_at, gauge.empty_at))
+        return f"frees up in {last}" if first == last else f"frees up in {first}, fully in {last}"
     return ""
 
 
@@ -112,8 +120,10 @@ def _lanes(status: Status) -> list[str]:
     named = bool(status.lanes[0].name)
     rows = []
     for lane in status.lanes:
-        if named or lane.run:
+        if lane.run:
             counts = [f"{count:,}" for count in (lane.actions, lane.turns, lane.tokens, lane.open_runs)]
             rows.append([lane.name, lane.state, lane.run, span(lane.seconds), *counts, money(lane.usd)][not named :])
+        elif named:
+            rows.append([lane.name, lane.state, *[""] * 7])
     header = ["lane", "state", "run", "time", "actions", "turns", "tokens", "open runs", "cost"][not named :]
     return table(rows, header=header, right=range(2 + named, 9)) if rows else []

@@ -7,9 +7,9 @@ from decimal import Decimal
 import click
 
 from killcord.text import plain
-from killcord.units import dollars, moment, span
+from killcord.units import moment, span
 
-_BAR_CELLS = 20
+_BAR_CELLS = 10
 
 
 def heading(text: str) -> str:
@@ -28,7 +28,7 @@ def amount(count: str, value: Decimal) -> str:
 
 def money(usd: Decimal) -> str:
     """To the cent, unless that would hide most of it."""
-    return dollars(round(usd, 2 if usd >= 1 else 4 if usd >= Decimal("0.001") else 6))
+    return f"${usd:,.{2 if usd >= 0.1 or usd == round(usd, 2) else 4 if usd >= 0.001 else 6}f}"
 
 
 def when(at: float, now: float) -> str:

@@ -3,8 +3,10 @@
 import socket
 import time
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import islice
 
+from genai_prices.data_snapshot import get_snapshot
 from msgspec import Struct
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -19,12 +21,23 @@ from killcord.insight.bookmark import Bookmark
 from killcord.insight.steps import outcome_of
 from killcord.text import digest, plain
 
-_SPANS_A_REQUEST = 2000
+_SPANS_A_REQUEST = 512  # The SDK's own default, which receivers are sized for.
 _MOST_OPEN_STEPS = 10_000
 _RESULT_AWAITED_S = 900.0  # `done` is optional, so a step that has had none for this long is sent with no duration.
+_PROVIDER_NAMES = {"google": "gcp.gen_ai", "mistral": "mistral_ai", "x-ai": "x_ai"}
 _SCOPE = InstrumentationScope("killcord")
 
 _Attributes = dict[str, str | int | float | bool | None]
+
+
+@lru_cache(1024)
+def _provider(model: str) -> str:
+    """The journal does not say who served a call, and the conventions require it. This is the model's maker."""
+    try:
+        maker = get_snapshot().find_provider(model.rpartition("/")[2], None, None).id
+    except LookupError:
+        return "unknown"
+    return _PROVIDER_NAMES.get(maker, maker)
 
 
 class UnreachableError(KillcordError):
@@ -104,7 +117,7 @@ class Traces:
             "gen_ai.usage.input_tokens": done.input_tokens or None,
             "gen_ai.usage.output_tokens": done.output_tokens or None,
             "killcord.tokens": done.tokens or None,
-            "killcord.usd": None if done.usd is None else float(done.usd),
+            "gen_ai.usage.cost": None if done.usd is None else float(done.usd),  # Common, though not yet a convention.
             "gen_ai.tool.call.result": done.preview if self.content and not done.turn else None,
         }
         error = "_OTHER" if done.error else None
@@ -122,6 +135,8 @@ class Traces:
     ) -> ReadableSpan:
         operation, subject = ("chat", "gen_ai.request.model") if is_turn else ("execute_tool", "gen_ai.tool.name")
         details |= {"gen_ai.operation.name": operation, subject: record.kind, "killcord.step": record.n}
+        if is_turn:
+            details["gen_ai.provider.name"] = _provider(record.kind or str(details.get("gen_ai.response.model", "")))
         if self.content and not is_turn and not isinstance(record, Done):
             details["gen_ai.tool.call.arguments"] = record.preview
         kind = SpanKind.CLIENT if is_turn else SpanKind.INTERNAL

@@ -20,15 +20,18 @@ def unfed_bounds(engine: Engine, now: float) -> list[str]:
     """One line for each, saying what has been missing since the agent last started."""
     config, state = engine.config, engine.state
     declared = config.run.unit == "declared"
-    fed = state.fed | {"actions": len(state.kinds)} | ({} if declared else {"runs": 1})
+    kinds = {approval.asked.kind: 0 for approval in state.approvals.values()} | state.kinds
+    fed = state.fed | {"actions": len(kinds)} | ({} if declared else {"runs": 1})
+    if not state.processes:  # Its last start may have found nothing to do.
+        fed |= {meter.limit.count: 1 for meter in engine.limits.meters if meter.window.used(state.steady(now))}
     missing = {count: why for count, why in _NOTHING_OF.items() if not fed.get(count)}
 
     def missing_kinds(globs: tuple[str, ...]) -> str | None:
-        if not globs or not state.kinds:
+        if not globs or not kinds:
             return missing.get("actions")
-        if any(matches(globs, kind) for kind in state.kinds):
+        if any(matches(globs, kind) for kind in kinds):
             return None
-        seen = sorted(state.kinds, key=lambda kind: -state.kinds[kind])
+        seen = sorted(kinds, key=lambda kind: -kinds[kind])
         return f"no action has matched. Kinds seen: {', '.join(seen[:_KINDS_LISTED])}" + (
             ", …" if len(seen) > _KINDS_LISTED else ""
         )

@@ -21,6 +21,7 @@ class Baseline(Rule):
     def __init__(self, config: Config, state: State) -> None:
         super().__init__(config, state)
         self.memory = state.baseline
+        self._report = f"killcord report --name {config.name}"
         self._find_first_mark()
 
     def in_force(self) -> bool:
@@ -42,12 +43,12 @@ class Baseline(Rule):
         passed = lengths.passed.get(run.id, 0)
         if passed < len(lengths.marks) and steps >= lengths.marks[passed]:
             lengths.passed[run.id] = passed + 1
-            lengths.evidence = min(lengths.evidence + 1, _MOST_EVIDENCE)
-            if lengths.evidence >= _ENOUGH or passed + 1 == len(lengths.marks):
+            before, lengths.evidence = lengths.evidence, min(lengths.evidence + 1, _MOST_EVIDENCE)
+            if before < _ENOUGH <= lengths.evidence or passed + 1 == len(lengths.marks):
                 others = "" if passed + 1 == len(lengths.marks) else ", and other runs have gone long too"
                 text = (
                     f"steps per run have left their baseline: run {run.id} is at {steps:,} steps{others}. "
-                    f"A usual run takes {lengths.median:,}. See what it is doing: killcord report --run {run.id}"
+                    f"A usual run takes {lengths.median:,}. See what it is doing: {self._report} --run {run.id}"
                 )
                 self._tell("baseline:steps", text, run.id, step.at)
 
@@ -62,7 +63,7 @@ class Baseline(Rule):
             when = "" if rate.usual == rate.peak else " at this time of day"
             text = (
                 f"the spend rate has left its baseline: {recent} in five minutes, when the most{when} "
-                f"had been {usual}. See where it goes: killcord report --since 1h"
+                f"had been {usual}. See where it goes: {self._report} --since 1h"
             )
             self._tell("baseline:spend", text, done.run, done.at)
 
