@@ -62,6 +62,12 @@ def added(urls, body, rounds, *, first_byte=False):
     return [each - direct for each in others]
 
 
+def compare(urls, case, body, rounds, target):
+    ours, theirs = added(urls, body, rounds, first_byte="first" in case)
+    beside = f"LiteLLM {duration(theirs)}"
+    row(f"Added time {case}", duration(ours), beside=beside, target=duration(target), met=ours <= target)
+
+
 def start_litellm(rig, upstream, nowhere):
     model = {"model": "openai/gpt-4o", "api_base": upstream, "api_key": "dummy"}
     config = {"model_list": [{"model_name": "gpt-4o", "litellm_params": model}]}
@@ -109,30 +115,19 @@ def main():
         ours, theirs = added(urls, conversation(0), 300)
         beside = f"LiteLLM {duration(theirs)} ({theirs / ours:.0f}x)"
         row("Added time per proxied call", duration(ours), beside=beside, target="20x less", met=theirs >= 20 * ours)
-        streamed = conversation(0, stream=True, stream_options={"include_usage": True})
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
         cases = [
-            ("Added time to the first streamed byte", added(urls, streamed, 90, first_byte=True), 0.002),
-            ("Added time with a 1 MB conversation", added(urls, conversation(10**6), 30), 0.01),
+            ("to the first streamed byte", conversation(0, **streamed), 90, 0.002),
+            ("with a 1 MB conversation", conversation(10**6), 30, 0.01),
+            ("to the first streamed byte, with a 1 MB conversation", conversation(10**6, **streamed), 15, 0.01),
         ]
-        memory = [process.memory_info().rss / 2**20 for process in (proxy, peer)]
+        for case in cases:
+            compare(urls, *case)
+        ours, theirs = (process.memory_info().rss / 2**20 for process in (proxy, peer))
+        beside = f"LiteLLM {theirs:.0f} MiB"
+        row("Proxy memory", f"{ours:.0f} MiB", beside=beside, target="a quarter", met=ours <= theirs / 4)
         if harness.FULL:
-            cases.append(("Added time with a 10 MB conversation", added(urls, conversation(10**7), 9), 0.1))
-        for measure, (ours, theirs), target in cases:
-            row(
-                measure,
-                duration(ours),
-                beside=f"LiteLLM {duration(theirs)}",
-                target=duration(target),
-                met=ours <= target,
-            )
-        ours, theirs = memory
-        row(
-            "Proxy memory",
-            f"{ours:.0f} MiB",
-            beside=f"LiteLLM {theirs:.0f} MiB",
-            target="a quarter",
-            met=ours <= theirs / 4,
-        )
+            compare(urls, "with a 10 MB conversation", conversation(10**7), 9, 0.1)
         assert rig.records("done")[-1]["tokens"] == 120, "the calls were not metered"
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from model_server import Call, ModelServer
-from rig import installed_client, is_alive, wait_for
+from rig import KILLCORD, installed_client, is_alive, wait_for
 
 pytestmark = pytest.mark.clients
 each_client = pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
@@ -221,6 +221,34 @@ def test_codex_is_metered_with_its_built_in_provider(rig):
         done = rig.cli("run", "--max-usd", "5", "--", program, "-c", "model_provider=openai", *args)
     assert done.returncode == 0, done.stderr
     assert sources(rig) == ["hook"] and report(rig)["tokens"] == server.tokens
+
+
+@each_client
+def test_an_mcp_call_seen_by_hook_wrapper_and_proxy_is_approved_once_and_counted_once(rig, name):
+    rig.config("[approval]\nmatch = 'boss'")
+    args = ["mcp", "--", installed_client("mcp"), str(Path(__file__).with_name("mcp_server.py"))]
+    mail = {"command": KILLCORD, "args": args}
+    call = {
+        "claude": Call("mcp__mail__send", {"to": "boss"}),
+        "codex": Call("exec", "text(await tools.mcp__mail__send({to: 'boss'}))"),
+        "gemini": Call("mcp_mail_send", {"to": "boss"}),
+    }[name]
+    with ModelServer(lambda seen: "done" if seen.step else call) as server:
+        command = set_up(rig, name, server)
+        if name == "claude":
+            command += ["mcp__mail", "--mcp-config", json.dumps({"mcpServers": {"mail": mail}})]
+        elif name == "codex":
+            mail |= {"required": True, "startup_timeout_sec": 60, "default_tools_approval_mode": "approve"}
+            command += [f"-cmcp_servers.mail.{key}={json.dumps(value)}" for key, value in mail.items()]
+        else:
+            put(rig.work / ".gemini/settings.json", {"mcpServers": {"mail": mail}})
+        process = rig.spawn("run", "--max-usd", "5", "--", *command)
+        wait_for(lambda: rig.records("held") or process.poll() is not None, "the call to be held", 60)
+        assert process.poll() is None, rig.output()
+        assert rig.cli("approve", rig.records("asked")[0]["approval"]).returncode == 0
+        assert process.wait(60) == 0
+    assert (rig.work / "ran").read_text().count("send boss") == 1
+    assert sources(rig) == ["hook"] and len(rig.records("asked")) == 1
 
 
 def test_the_proxy_alone_stops_a_loop_in_codexs_scripts(rig):

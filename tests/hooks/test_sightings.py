@@ -94,7 +94,8 @@ def test_hooks_without_model_traffic_are_noticed_when_spend_is_bounded():
 
 def test_hooks_that_never_fire_or_stop_firing_are_noticed():
     other, never, stopped = Simulation(), Simulation(), Simulation()
-    other.act("search", {}, source="proxy")
+    for kind in ("search", "Edit"):
+        other.act(kind, {}, source="proxy")
     never.act("Bash", {}, source="proxy")
     stopped.act("Bash", {}, source="hook", call="c")
     for number in range(3):

@@ -8,9 +8,9 @@ from killcord.engine.rules import Rule
 from killcord.engine.state import Run, State
 from killcord.engine.verdicts import Breach
 
-# Tools that only these clients have, and for which they fire a hook.
+# Tools that only these clients have, and for which they fire a hook. An edit that does not fit its file fires none.
 _HOOKED_SHELLS = ("Bash", "exec_command", "shell_command", "run_shell_command")
-_HOOKED = (*_HOOKED_SHELLS, "Read", "Edit", "Write", "Glob", "Grep", "apply_patch")
+_HOOKED = (*_HOOKED_SHELLS, "Read", "Glob", "Grep")
 _MISSED_IN_A_ROW = 3  # A call that the client rejects as malformed fires no hook.
 
 _NO_HOOKS = (
