@@ -1,6 +1,7 @@
 """Carries a person's request to the supervisor or, if none is running, does it under the state folder's lock."""
 
 import os
+import signal
 import socket
 import time
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 from killcord import fleet, protocol
 from killcord.config.schema import Config
 from killcord.errors import KillcordError
+from killcord.process.peer import is_suspended, peer
 from killcord.store.folder import StateFolder, SupervisorInfo
 
 _HANDOVER_WAIT_S = 15.0  # A supervisor may hold the lock without a socket while it starts or ends.
@@ -53,11 +55,16 @@ def _ask(info: SupervisorInfo, request: protocol.Control) -> dict[str, Any] | No
         sock.settimeout(_REPLY_WAIT_S)
         try:
             sock.connect(info.socket)
+            pid = peer(sock)[0]
+            if (suspended := is_suspended(pid)) and not isinstance(request, protocol.Trip):
+                raise KillcordError(f"killcord (pid {pid}) is suspended. Run `fg` in its terminal, then try again.")
             sock.sendall(protocol.encode(request) + b"\n")
+            if suspended:  # It reads the trip before it thaws the agent.
+                os.kill(pid, signal.SIGCONT)
             line = sock.makefile("rb").readline()
         except (TimeoutError, BlockingIOError):
             raise KillcordError(
-                f"the supervisor (pid {info.pid}) does not answer. If it is suspended, `fg` it."
+                f"killcord (pid {info.pid}) does not answer. To kill its agent and lock it, run: kill -9 {info.pid}"
             ) from None
         except OSError:
             return None

@@ -122,7 +122,7 @@ class Worker:
     def __init__(self, loop: Loop, on_error: Callable[[Exception], None]) -> None:
         self.loop, self.on_error = loop, on_error
         self._jobs: SimpleQueue[Callback] = SimpleQueue()
-        self._began_at: float | None = None
+        self._is_busy, self._ticks = False, 0
         threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, job: Callback) -> None:
@@ -132,9 +132,10 @@ class Worker:
         """Calls back on the loop when every job so far has ended, and after `on_error` for any that failed."""
         self.submit(lambda: self.loop.call_from_thread(callback))
 
-    def busy_for(self) -> float:
-        began_at = self._began_at
-        return 0.0 if began_at is None else time.monotonic() - began_at
+    def tick(self) -> int:
+        """How many ticks the job in hand has lasted. Unlike seconds, they stand still while we are suspended."""
+        self._ticks += self._is_busy
+        return self._ticks
 
     def wait(self, timeout: float) -> bool:
         idle = threading.Event()
@@ -144,12 +145,12 @@ class Worker:
     def _work(self) -> None:
         while True:
             job = self._jobs.get()
-            self._began_at = time.monotonic()
+            self._is_busy = True
             try:
                 job()
             except Exception as error:
                 self._report(error)
-            self._began_at = None
+            self._is_busy, self._ticks = False, 0
 
     def _report(self, error: Exception) -> None:
         self.loop.call_from_thread(lambda: self.on_error(error))

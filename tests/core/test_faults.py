@@ -19,7 +19,9 @@ real_fsync, real_write, real_time, real_clock = os.fsync, os.write, time.time, t
 def fsync(fd):
     if setting("fsync fails"):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
-    time.sleep(setting("fsync stalls"))
+    if seconds := setting("fsync stalls"):
+        open(os.path.join(os.environ["HOME"], "stalled"), "w").close()
+        time.sleep(seconds)
     real_fsync(fd)
 def write(fd, data):
     if setting("read-only") and data[:8] == b'{"type":':
@@ -27,7 +29,8 @@ def write(fd, data):
     return real_write(fd, data)
 os.fsync, os.write = fsync, write
 time.time = lambda: real_time() + setting("step") + setting("sleep")
-time.clock_gettime = lambda clock: real_clock(clock) + setting("sleep")
+time.clock_gettime = lambda clock: real_clock(clock) + setting("sleep") + setting("paused")
+time.monotonic = lambda: real_clock(time.CLOCK_MONOTONIC) + setting("paused")
 """
 THREE_AN_HOUR = '[[limit]]\nmax = 3\nper = "1h"\non_breach = "deny"\n'
 
@@ -69,6 +72,17 @@ def test_a_stalled_fsync_delays_neither_decisions_nor_the_kill(rig, inject):
     client.send(op="observe", signal="lockout")
     wait_for(lambda: rig.sentinel() and not is_alive(rig.pid()))
     assert supervisor.wait() == 124 and keyed.read() is None
+
+
+def test_time_spent_suspended_is_not_taken_for_a_stalled_disk(rig, inject):
+    rig.start()
+    inject("fsync stalls", 2)
+    client = rig.connect()
+    client.send(op="act", kind="publish", key="k")
+    wait_for((rig.home / "stalled").exists)
+    inject("paused", 3600)
+    (rig.home / "fsync stalls").unlink()
+    assert client.read()["verdict"] == "allow" and not rig.sentinel()
 
 
 @pytest.mark.parametrize("step", [-7200, 7200, 400 * 86400])

@@ -114,9 +114,15 @@ def replace(path):
     path.with_suffix(".copy").rename(path)
 
 
+def overwrite(path):
+    with open(path, "r+b") as file:
+        file.write(path.read_bytes().replace(b'"post"', b'"past"'))
+
+
 TAMPERING = {
     "delete the journal": lambda state: live(state).unlink(),
     "truncate the journal": lambda state: live(state).write_bytes(b""),
+    "overwrite the journal in place": lambda state: overwrite(live(state)),
     "replace the journal": lambda state: replace(live(state)),
     "delete the checkpoint": lambda state: (state / "checkpoint.json").unlink(),
     "truncate the checkpoint": lambda state: (state / "checkpoint.json").write_bytes(b""),

@@ -1,8 +1,14 @@
 """A lockout signal trips at once, from wherever it comes."""
 
+import os
+import signal
+import subprocess
+import time
+
+import psutil
 import pytest
 
-from rig import is_alive, wait_for
+from rig import is_alive, need, wait_for
 
 RULE = '[[lockout]]\nmatch = "LOCKOUT DETECTED"\n'
 IN_FILE = RULE + 'file = "logs/bot.log"\n'
@@ -37,6 +43,78 @@ def test_an_unmodified_agents_output_trips(rig, says):
 def test_an_agent_that_exits_with_its_last_word_is_still_locked(rig, config, last_words):
     rig.config(config)
     assert rig.run(f"{last_words}\nos._exit(0)").returncode == 124
+
+
+@pytest.mark.parametrize(("config", "file"), [(RULE, "sys.stdout"), (IN_FILE, "open('logs/bot.log', 'a', 1)")])
+def test_no_action_is_allowed_after_a_lockout_was_written(rig, config, file):
+    """The supervisor stands still meanwhile, and then finds the socket ready first."""
+    rig.config('isolation = "none"\n' + config)
+    (rig.work / "logs").mkdir()
+    supervisor = rig.start(
+        f"""
+        ask, file = connect(), {file}
+        ask(op="act", kind="first"); ready(); input()
+        ask.sock.sendall(b" ")
+        print("LOCKOUT DETECTED", file=file)
+        ask.sock.sendall(b'{{"op":"act","kind":"second"}}\\n'); ready("sent"); time.sleep(29)
+    """,
+        stdin=subprocess.PIPE,
+    )
+    supervisor.send_signal(signal.SIGSTOP)
+    os.write(supervisor.stdin.fileno(), b"\n")
+    rig.pid("sent")
+    supervisor.send_signal(signal.SIGCONT)
+    assert supervisor.wait() == 124
+    assert [record["kind"] for record in rig.records("act")] == ["first"]
+
+
+CHATTER = """
+ready()
+while True:
+    try: os.write(1, b"LOCKOUT DETECTED\\n" if os.path.exists("now") else b"chatter\\n")
+    except OSError: pass
+    time.sleep(0.01)
+"""
+
+
+def test_a_closed_pipe_ends_the_agent_as_it_would_without_us(rig):
+    rig.config(RULE)
+    supervisor = rig.spawn("run", "--", "yes", stdout=subprocess.PIPE)
+    supervisor.stdout.close()
+    assert supervisor.wait() == 128 + signal.SIGPIPE and not rig.sentinel()
+
+
+def test_an_agent_that_outlives_its_watched_output_is_stopped(rig):
+    rig.config(RULE)
+    supervisor = rig.start(CHATTER, stdout=subprocess.PIPE)
+    supervisor.stdout.close()
+    assert supervisor.wait() == 128 + signal.SIGTERM and not rig.sentinel()
+    assert "a lockout would go unseen" in rig.output()
+
+
+@pytest.mark.parametrize("output", ["a full disk", "a service's closed pipe"])
+def test_output_that_cannot_be_written_is_still_watched(rig, output):
+    rig.config(RULE)
+    if output == "a full disk":
+        need(os.path.exists("/dev/full"), "this system has no /dev/full")
+        with open("/dev/full", "wb") as full:
+            rig.start(CHATTER, stdout=full)
+    else:
+        rig.start(CHATTER, "--service", stdout=subprocess.PIPE).stdout.close()
+    agent = psutil.Process(rig.pid())
+    wait_for(lambda: agent.num_ctx_switches().voluntary > 30)
+    (rig.work / "now").touch()
+    assert wait_for(rig.sentinel)["rule"].startswith("lockout")
+
+
+def test_a_slow_reader_gets_everything_up_to_the_lockout(rig):
+    rig.config(RULE)
+    supervisor = rig.start("ready(); print('x' * 400_000, 'LOCKOUT DETECTED'); time.sleep(29)", stdout=subprocess.PIPE)
+    shown = b""
+    while piece := supervisor.stdout.read1(65536):
+        shown += piece
+        time.sleep(0.5 * len(piece) / 65536)
+    assert b"x" * 400_000 + b" LOCKOUT DETECTED" in shown and supervisor.wait() == 124
 
 
 def test_near_misses_and_excepted_lines_do_not_trip(rig):

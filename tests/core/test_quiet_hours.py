@@ -116,3 +116,9 @@ def test_an_unpaced_agent_is_warned_about_an_inhuman_rhythm(gaps, warnings):
         simulation.now += gap
         assert word(simulation.act("post")) == "allow"
     assert [notice.rule for notice in simulation.records(Notice)] == warnings
+
+
+def test_asking_again_whether_a_paced_action_is_due_never_trips():
+    simulation = Simulation('[[limit]]\nmax = 16\nper = "24h"')
+    words = [word(simulation.admit(Act(kind="post", paced=True), out_of_time=True)) for _ in range(30)]
+    assert words == ["allow"] + ["deny"] * 29

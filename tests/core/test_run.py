@@ -1,5 +1,7 @@
 """`killcord run` is invisible until something trips."""
 
+import fcntl
+import os
 import signal
 import sys
 
@@ -133,3 +135,60 @@ def test_creating_a_sentinel_trips_and_its_content_is_kept(rig, name):
     assert not is_alive(rig.pid())
     assert (rig.state / name).read_bytes() == b"\xff not json"
     assert rig.cli("run", "--", "true").returncode == 124
+
+
+def test_arguments_that_are_not_utf8_pass_through_and_never_prevent_a_trip(rig):
+    odd = os.fsdecode(b"caf\xe9")
+    assert rig.cli("run", "--", "echo", odd, text=False).stdout == b"caf\xe9\n"
+    process = rig.start()
+    assert rig.cli("trip", odd).returncode == 0
+    assert process.wait(20) == 124
+
+
+def test_trip_does_not_take_another_agents_name_for_a_reason(rig):
+    rig.cli("run", "--name", "mailer", "--state-dir", rig.root / "mailer", "--", "true")
+    refused = rig.cli("trip", "mailer")
+    assert refused.returncode == 125 and "killcord trip --name mailer" in refused.stderr and not rig.sentinel()
+    assert rig.cli("trip", "--name", "mailer").stdout.startswith("Locked mailer.")
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--max-usd", "five"), ("--max-time", "30"), ("--lockout", "(")])
+def test_a_bad_flag_is_named(rig, flag, value):
+    done = rig.cli("run", flag, value, "--", "true")
+    assert done.returncode == 125 and done.stderr.startswith(f"killcord: {flag} '{value}' ")
+
+
+def test_bounds_that_nothing_feeds_are_named_at_the_start_and_the_end(rig):
+    rig.config("proxy = false\n[run]\nusd = 5\nactions = 9")
+    for run in ("first", "second"):
+        start, _, end = rig.run("connect()(op='act', kind='x')").stderr.partition("nothing fed these bounds")
+        assert "not fed yet, as no cost has been reported: ceiling on usd" in start
+        assert ("ceiling on actions" in start) == (run == "first")
+        assert "ceiling on usd" in end and "actions" not in end
+
+
+@pytest.mark.parametrize("count", ["runs", "actions"])
+def test_every_start_says_why_it_is_held(rig, count):
+    rig.config(f'[[limit]]\nmax = 1\nper = "24h"\ncount = "{count}"\non_breach = "wait"')
+    act = "connect()(op='act', kind='post')"
+    rig.run(act)
+    for told in (1, 2):
+        process = rig.spawn("run", *rig.agent(act))
+        wait_for(lambda told=told: rig.output().count("is held until") == told)
+        process.terminate()
+        process.wait()
+    assert "killcord resume --reset" in rig.output()
+
+
+def test_an_outsider_whose_request_trips_a_service_is_not_left_waiting(rig):
+    rig.start("ready(); time.sleep(29)", "--service", "--limit", "0/1h")
+    assert rig.connect().act() is None and rig.sentinel()
+
+
+def test_a_socket_in_tmp_has_the_lock_that_keeps_systemd_tmpfiles_away(rig):
+    deep = rig.root / ("d" * 120)
+    rig.start("ready(); time.sleep(29)", "--state-dir", deep)
+    runtime = os.open(deep / ".runtime", os.O_RDONLY)
+    with pytest.raises(BlockingIOError):
+        fcntl.flock(runtime, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(runtime)

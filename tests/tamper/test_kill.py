@@ -151,6 +151,24 @@ def test_a_wedged_supervisor_is_killed_with_the_tree(rig):
     assert rig.sentinel()["rule"] == "supervisor:stopped responding"
 
 
+def test_a_supervisor_that_the_machine_holds_up_freezes_the_tree_and_never_locks(rig):
+    """It waits in the kernel, as on a slow disk: for a new process that is opening a pipe."""
+    os.mkfifo(slow := rig.root / "slow")
+    (rig.root / "sitecustomize.py").write_text(
+        "import os, signal; signal.signal(signal.SIGPROF, lambda *_: os.posix_spawn("
+        f"'/bin/true', ['true'], {{}}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, '{slow}', os.O_RDONLY, 0)]))"
+    )
+    process = rig.start(STAY, env=rig.env | {"PYTHONPATH": str(rig.root)})
+    members = [psutil.Process(pid) for pid in family(rig)]
+    process.send_signal(signal.SIGPROF)
+    try:
+        wait_for(lambda: all(it.status() == psutil.STATUS_STOPPED for it in members))
+    finally:
+        os.close(os.open(slow, os.O_RDWR))
+    wait_for(lambda: all(it.status() == psutil.STATUS_SLEEPING for it in members))
+    assert rig.connect().act()["verdict"] == "allow" and not rig.sentinel()
+
+
 def test_a_closed_lid_never_locks(rig):
     """Everything stands still for longer than either side would wait for the other."""
     process = rig.start("ask = connect(); ask(op='act', kind='x'); ready(); time.sleep(29)", "--limit", "1/1h")

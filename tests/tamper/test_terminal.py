@@ -136,6 +136,31 @@ def test_ctrl_z_freezes_the_whole_tree_and_fg_thaws_it(shell, rig, after):
     assert rig.sentinel() is None
 
 
+@pytest.mark.parametrize("shell", ["direct", "relayed"], indirect=True)
+def test_a_suspended_agent_can_be_tripped_and_never_thaws(shell, rig):
+    shell.run("signal.signal(signal.SIGCONT, lambda *_: ready('thawed')); print('up'); ready(); time.sleep(29)")
+    shell.expect("up\r")
+    shell.type("\x1a")
+    shell.expect(r"Stopped[\s\S]*prompt> ")
+    assert "Run `fg`" in rig.cli("reload").stderr
+    assert rig.cli("trip").stdout.startswith("Killed and locked")
+    assert not is_alive(rig.pid()) and not (rig.work / "thawed").exists()
+
+
+@pytest.mark.parametrize("shell", ["direct", "relayed"], indirect=True)
+@pytest.mark.parametrize("waits", ["try: time.sleep(29)\nfinally: sys.exit(1)", "print(input().upper()); input()"])
+def test_ctrl_c_ends_a_service(shell, rig, waits):
+    shell.flags += " --service"
+    shell.run(f"ready()\n{waits}")
+    rig.pid()
+    if "input" in waits:
+        shell.type("one\n")
+        shell.expect("ONE")
+    shell.type("\x03")
+    assert shell.status() == 0
+    assert not rig.records("crash")
+
+
 def test_the_terminal_is_restored_after_a_kill(shell, rig):
     before = termios.tcgetattr(shell.inner)
     shell.run("import tty; tty.setraw(0); print('\\x1b[?1049h\\x1b[?25lfull screen'); time.sleep(29)", "; exit")
@@ -148,8 +173,9 @@ def test_the_terminal_is_restored_after_a_kill(shell, rig):
 
 
 def test_a_job_started_in_the_background_gets_the_terminal_on_fg(shell, rig):
-    shell.run("ready(); print('got', input().upper())", "&")
+    shell.run("ready(); print('got', input().upper())", "& wait %1" if "strict" not in shell.flags else "&")
     rig.pid()
+    shell.expect("prompt> ")  # Its read has stopped the job. A sealed agent's does not, as it has no terminal.
     shell.type("fg\n")
     shell.expect(r"fg\r\n.*killcord run")
     shell.type("late\n")

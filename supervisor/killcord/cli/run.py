@@ -1,33 +1,46 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from killcord import control
 from killcord.cli.options import Target, targeted
+from killcord.config import values
 from killcord.errors import ConfigError, KillcordError
 from killcord.store import enforced, registry, sentinel
 from killcord.store.folder import StateFolder
+
+_READERS: dict[str, Callable[[object], object]] = {
+    "max_usd": values.amount,
+    "max_tokens": values.positive,
+    "max_turns": values.positive,
+    "max_actions": values.positive,
+    "max_time": values.duration,
+    "lockout": values.pattern,
+}
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @targeted
 @click.option("--service", is_flag=True, help="Stay up: wait while locked, and restart the agent as `restart` says.")
-@click.option("--max-usd", metavar="N", help="Dollars that this run may spend.")
-@click.option("--max-tokens", metavar="N", help="Tokens that this run may use.")
-@click.option("--max-turns", metavar="N", help="Model calls that this run may make.")
-@click.option("--max-actions", metavar="N", help="Actions (tool calls) that this run may take.")
-@click.option("--max-time", metavar="TIME", help="How long this run may last, such as 30m.")
+@click.option("--max-usd", metavar="N", help="Ceiling on dollars for this run.")
+@click.option("--max-tokens", metavar="N", help="Ceiling on tokens for this run.")
+@click.option("--max-turns", metavar="N", help="Ceiling on model calls for this run.")
+@click.option("--max-actions", metavar="N", help="Ceiling on actions (tool calls) for this run.")
+@click.option("--max-time", metavar="TIME", help="Ceiling on this run's length, such as 30m.")
 @click.option("--limit", multiple=True, metavar="N/TIME", help="A limit across runs, such as 150/24h or 20usd/7d.")
 @click.option("--quiet-hours", multiple=True, metavar="FROM-TO", help="Local hours with no actions: 18:00-01:00.")
-@click.option("--lockout", multiple=True, metavar="REGEX", help="Trip when the agent's output shows this.")
+@click.option("--lockout", multiple=True, metavar="REGEX", help="Kill and lock when the agent's output shows this.")
 @click.option("--isolation", type=click.Choice(["auto", "strict", "none"]), help="How far to wall the agent off.")
 @click.option("--observe-only", is_flag=True, help="Only warn on your bounds, to gather runs for `calibrate`.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def run(target: Target, service: bool, **options: Any) -> None:
     """Run an agent under the breaker.
+
+    Example: killcord run --limit 150/24h -- python bot.py
 
     Exits with the agent's own status, 124 if it was stopped or is locked, and 125 for killcord's own errors.
     """
@@ -52,7 +65,13 @@ def run(target: Target, service: bool, **options: Any) -> None:
 
 
 def as_settings(options: dict[str, Any]) -> dict[str, Any]:
-    """The flags in the config file's shape, so that one reader checks both."""
+    """The flags in the config file's shape, so that one reader serves both. An error here names the flag."""
+    for option, read in _READERS.items():
+        for text in options[option] if option == "lockout" else filter(None, [options[option]]):
+            try:
+                read(text)
+            except ValueError as error:
+                raise ConfigError(f"--{option.replace('_', '-')} {text!r} {error}") from None
     settings = {
         "command": list(options["command"]),
         "run": {key[4:]: value for key, value in options.items() if key.startswith("max_") and value is not None},

@@ -84,6 +84,8 @@ class Breaker:
                 self.ledger.write_sentinel(self.trip, survivors)
 
     def on_disk_error(self, error: Exception) -> None:
+        if isinstance(error, TamperedError):
+            return self.on_tamper(str(error))
         self.disk_errors += 1
         if not self.ledger.engine.state.locked:
             try:
@@ -91,7 +93,8 @@ class Breaker:
             except TamperedError as tampered:
                 return self.on_tamper(str(tampered))
         cause = getattr(error, "strerror", None) or repr(error)
-        return self.halt(Breach("journal:unwritable", f"the journal in {self.folder.path} cannot be written: {cause}"))
+        reason = f"the journal in {self.folder.path} cannot be written: {cause}. Fix that before you resume"
+        return self.halt(Breach("journal:unwritable", reason))
 
     def on_tamper(self, what: str) -> None:
         """Kills before it mends, and mends before it locks: the journal must be whole to take the trip."""
@@ -121,5 +124,5 @@ class Breaker:
                 self.needs_sentinel = False
             except OSError as error:
                 self.supervisor.warn(
-                    "journal:sentinel", f"cannot write the sentinel in {self.folder.path}: {error.strerror}"
+                    "journal:sentinel", f"cannot write the lock file in {self.folder.path}: {error.strerror}"
                 )

@@ -61,8 +61,8 @@ class Connection:
             return True
         return False
 
-    def last_words(self) -> None:
-        """The client is dead. What it had sent may hold a lockout, or a bill."""
+    def catch_up(self) -> None:
+        """Takes all that the client has sent. Even a dead one's may hold a lockout, or a bill."""
         for _ in range(1024):
             if not self.is_open or self._busy or (self._ended and not self._lines):
                 break

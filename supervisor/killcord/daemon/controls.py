@@ -37,7 +37,7 @@ class Controls:
             self.supervisor.reply_when_synced(connection, {"ok": True, "was_locked": was_locked})
 
         if self.supervisor.fleet:
-            return self.supervisor.fleet.lock.lift(request.reset, reply)
+            return self.supervisor.fleet.lock.lift(request.reset, reply, lambda why: connection.reply({"error": why}))
         try:
             return reply(self.supervisor.breaker.unlock(reset=request.reset))
         except OSError as error:

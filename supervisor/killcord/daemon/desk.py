@@ -121,6 +121,8 @@ class Desk:
         self.judge(Ticket(connection, request, begin, Terms(connection.since)))
 
     def judge(self, ticket: Ticket) -> None:
+        if self.ledger.engine.config.lockout:
+            self.supervisor.lookout.catch_up()
         if not (fleet := self.supervisor.fleet):
             key = getattr(ticket.record, "key", "")
             self.conclude(ticket, self.once.look_up(key) if key else None)
@@ -151,11 +153,14 @@ class Desk:
         if type(verdict) is not Allow:
             if isinstance(verdict, Breach):  # No reply: the caller is dead before it could catch anything.
                 self._release(ticket, now)
-                return self.supervisor.breaker.halt(verdict)
+                self.supervisor.breaker.halt(verdict)
+                if connection.is_outsider:  # It outlives the kill, and would wait for ever.
+                    self.supervisor.when_all_gone(connection.close)
+                return
             if isinstance(verdict, Pending | Unknown) and not self._keep_content(ticket, verdict):
-                return None
+                return
             if self._hold(ticket, verdict, now):
-                return None
+                return
         elif type(record) is records.Turn and record.source == "proxy" and connection.is_outsider:
             self.metering[connection] = verdict.id
         if ticket.held_run:
@@ -170,7 +175,7 @@ class Desk:
             self.supervisor.reply_when_synced(connection, verdict)
         elif self.supervisor.commit():
             connection.reply(verdict)
-        return None
+        return
 
     def done(self, connection: Connection, request: protocol.Done) -> None:
         engine = self.ledger.engine

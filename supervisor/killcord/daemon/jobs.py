@@ -33,7 +33,7 @@ class Jobs:
         self.ignored_signals = [int(number) for number in ignored - {signal.SIGPIPE, signal.SIGXFSZ}]
         for number in (*_TO_GROUP, *_TO_PROCESS):
             if number not in ignored:
-                supervisor.loop.on_signal(number, partial(self._on_signal, number))
+                supervisor.loop.on_signal(number, partial(self.on_signal, number))
         supervisor.loop.on_signal(signal.SIGCONT, self._attach)
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
@@ -47,7 +47,7 @@ class Jobs:
         elif number != signal.SIGSTOP and (terminal or self._asked_to_suspend):
             self._suspend()
 
-    def _on_signal(self, number: int) -> None:
+    def on_signal(self, number: int) -> None:
         supervisor = self.supervisor
         running = [lane for lane in supervisor.lanes if lane.child]
         # A foreground agent may survive Ctrl-C, and a service's may take SIGHUP to mean "reload".
@@ -79,7 +79,8 @@ class Jobs:
         began = time.monotonic()
         os.kill(os.getpid(), signal.SIGSTOP)
         supervisor.ledger.clock.count_as_sleep(time.monotonic() - began)
-        supervisor.breaker.look()  # A lock that came meanwhile acts before the thaw.
+        supervisor.server.catch_up(None)  # A trip or a lock that came meanwhile acts before the thaw.
+        supervisor.breaker.look()
         self._attach()
         for child, _ in running:
             child.order(guardian.THAW)

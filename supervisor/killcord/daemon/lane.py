@@ -17,6 +17,7 @@ from killcord.process.anchors import Anchors
 from killcord.process.child import Child
 from killcord.process.streams import Streams
 from killcord.process.tree import MARKER, is_exact, make_cgroup, remove_cgroup
+from killcord.process.walls import guard_memory
 from killcord.text import plain
 from killcord.units import span
 
@@ -39,6 +40,7 @@ class Lane:
         self.wanted = True  # It should be started, once nothing stands in the way.
         self.status = 0
         self.run = ""
+        self._begun_at = 0  # The number of the record that began that run.
         self._resting = self._blind = False
         self._crashed = False
         self._not_before = self._started_at = self._back_off = 0.0
@@ -57,10 +59,13 @@ class Lane:
         if isinstance(verdict, Breach):
             self.supervisor.breaker.halt(verdict)
         elif isinstance(verdict, Hold):
-            engine.notice(f"{verdict.rule}:start", f"{self.label} waits to start: {verdict.rule}", now)
+            console = self.supervisor.console
+            text = console.wait_words(f"the start of {self.label}", verdict.rule, verdict.until)
+            engine.notice(f"{verdict.rule}:start", text, now)
             self.supervisor.commit()
+            console.remind(f"{verdict.rule}:start", text)
         elif isinstance(verdict, Begun):
-            self.run = verdict.run
+            self.run, self._begun_at = verdict.run, engine.state.n
             if self.supervisor.commit():
                 self._spawn()
             else:
@@ -92,6 +97,9 @@ class Lane:
             if self.supervisor.server.is_deaf():
                 reason = "the supervisor ran out of file descriptors, so it could not hear the agent"
                 self.supervisor.breaker.halt(Breach("supervisor:descriptors", reason, run=self.run))
+            if any(relay.is_cut for relay in self.streams.relays) and not self.supervisor.is_stopping:
+                self.supervisor.console.say(f"stopping {self.label}: with its output closed, a lockout would go unseen")
+                self.supervisor.jobs.on_signal(signal.SIGTERM)
             self.streams.attach()
             # It would block on its full pipe anyway, but not before it had acted on a lockout that we cannot see.
             if (blind := self.streams.is_blind()) != self._blind:
@@ -124,6 +132,7 @@ class Lane:
             jobs.terminal,
             supervisor.lookout.for_output(self),
             sealed=isolation.is_sealed,
+            foreground=not supervisor.service,  # Ctrl-C must end a service, not merely crash its agent.
         )
         spec: Spec = {
             "argv": self.launch.argv,
@@ -142,6 +151,7 @@ class Lane:
             "state_dir": self.ledger.folder.path,
             "resume": self.ledger.folder.command("resume"),
         }
+        guard_memory(spec["walls"])
         supervisor.console.announce(spec)
         self.child = Child(self.loop, spec, streams.for_agent, self)
         streams.hand_over()
@@ -176,20 +186,21 @@ class Lane:
         self._anchors.put_back()
         self._anchors.close()
         self._last_look(survivors)
+        if supervisor.service and supervisor.jobs.terminal and status == 128 + signal.SIGINT:
+            supervisor.stop(signal.SIGINT)  # It had taken the terminal, and with it the Ctrl-C.
         engine, now = self.ledger.engine, self.ledger.now()
         outcome: Outcome = "failed" if status else "finished"
         if engine.state.locked:
             outcome = "tripped"
-        elif self._resting or (supervisor.is_stopping and status):
+        elif self._resting or supervisor.is_stopping:
             outcome = "interrupted"
         was_stopped = engine.end(self.run, outcome, now, status).outcome == "stopped"
+        supervisor.console.tell_cut_off(self.name, after=self._begun_at)
         self.status = EXIT_LOCKED if was_stopped else status
         if not (self._resting or engine.state.locked):
             self._plan_restart()
         if self._grace:
             self._grace.cancel()
-        if supervisor.breaker.needs_sentinel:  # Out of descriptors, say. The guardian has its own.
-            self.child.order(guardian.LOCK)
         self.child.dismiss()
         self.child = self.streams = self.noted = self._grace = None
         supervisor.after_exit()
@@ -197,7 +208,7 @@ class Lane:
     def _last_look(self, survivors: list[str]) -> None:
         """Its final words, or deeds, may yet trip."""
         supervisor = self.supervisor
-        supervisor.server.hear_last_words(self.name)
+        supervisor.server.catch_up(self.name)
         supervisor.lookout.poll(to_the_end=True)
         supervisor.breaker.look()
         if survivors:

@@ -1,6 +1,7 @@
 """How each agent is started, and which helpers run beside it. Gateways adjust both before the first start."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import sys
@@ -55,6 +56,7 @@ class Runtime:
         if shared or len(os.fsencode(os.path.join(self.path, SOCKET_NAME))) > MAX_PATH_BYTES or ":" in self.path:
             self.path = f"/tmp/killcord-{os.urandom(8).hex()}"
             os.mkdir(self.path, 0o700)
+            fcntl.flock(os.open(self.path, os.O_RDONLY), fcntl.LOCK_SH)  # Or systemd-tmpfiles would age it out.
         self.socket = os.path.join(self.path, SOCKET_NAME)
         self.python_path = os.path.join(self.path, "python")
         self.build()

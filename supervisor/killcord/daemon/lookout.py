@@ -33,6 +33,13 @@ class Lookout:
     def for_output(self, lane: Lane) -> Callable[[], Watcher] | None:
         return (lambda: self._scanner("", lane).feed) if self._rules("") else None
 
+    def catch_up(self) -> None:
+        """Before each verdict: a lockout that the agent wrote before it asked must not lose the race to the socket."""
+        for lane in self.supervisor.lanes:
+            for relay in lane.streams.relays if lane.streams else ():
+                relay.catch_up()
+        self.poll()
+
     def poll(self, *, to_the_end: bool = False) -> None:
         for log in self.logs.values():
             log.poll(to_the_end=to_the_end)

@@ -12,13 +12,14 @@ if TYPE_CHECKING:
     from killcord.daemon.supervisor import Supervisor
 
 _GRACE_S = 3.0
+_RULE = "quiet_hours:sleep"
 
 
 class Rest:
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor, self.ledger = supervisor, supervisor.ledger
         self._hours = Schedule(hours for hours in self.ledger.engine.config.quiet_hours if hours.on_breach == "sleep")
-        self._told_until = 0.0
+        self._until = 0.0
 
     def enforce(self) -> bool:
         """Returns whether these are such hours."""
@@ -27,12 +28,11 @@ class Rest:
             return False
         for lane in self.supervisor.lanes:
             lane.rest(min(_GRACE_S, engine.config.stop_grace))
-        if now >= self._told_until:
-            self._told_until = self._hours.next_change(now)
-            text = f"quiet hours: the agent sleeps until {moment(self._told_until)}"
-            if engine.state.is_muted("quiet_hours:sleep", now):  # An earlier start was told, and so were alerts.
-                self.supervisor.console.say(text)
-            else:
-                engine.emit(Notice(0, 0, "info", "quiet_hours:sleep", text, mute=self._told_until - now), now)
+        if now >= self._until:
+            self._until = self._hours.next_change(now)
+            text = f"quiet hours: the agent sleeps until {moment(self._until)}"
+            if not engine.state.is_muted(_RULE, now):
+                engine.emit(Notice(0, 0, "info", _RULE, text, mute=self._until - now), now)
                 self.supervisor.commit()
+            self.supervisor.console.remind(_RULE, text)
         return True

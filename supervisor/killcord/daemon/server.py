@@ -4,7 +4,6 @@ import contextlib
 import os
 import resource
 import socket
-import struct
 import sys
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from killcord.daemon.connection import Connection
 from killcord.loop import Loop
 from killcord.process.leftovers import birth
+from killcord.process.peer import peer
 from killcord.process.tree import guardians_above
 from killcord.protocol import AnyRequest, encode
 from killcord.store import disk
@@ -34,17 +34,6 @@ def raise_descriptor_limit() -> int:
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
     return soft
-
-
-def peer(sock: socket.socket) -> tuple[int, int]:
-    """The client's pid and uid."""
-    if sys.platform == "linux":
-        pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        return pid, uid
-    uid = struct.unpack_from("II", sock.getsockopt(0, 1, 76))[1]  # LOCAL_PEERCRED
-    with contextlib.suppress(OSError):
-        return sock.getsockopt(0, 2), uid  # LOCAL_PEERPID
-    return -1, uid  # It has closed already. What it sent may be a lockout.
 
 
 class Server:
@@ -114,11 +103,12 @@ class Server:
             self._failed_accepts = 0
             self._admit(sock)
 
-    def hear_last_words(self, lane: str) -> None:
+    def catch_up(self, lane: str | None) -> None:
+        """Takes all that a lane has sent or, with None, all that outsiders have."""
         self.accept()
         for connection in list(self.connections):
-            if not connection.is_outsider and connection.lane in (lane, None):
-                connection.last_words()
+            if connection.is_outsider == (lane is None) and connection.lane in (lane, None):
+                connection.catch_up()
 
     def _accept_again(self) -> None:
         if self._listener:

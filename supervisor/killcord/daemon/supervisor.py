@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
+import os
 import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -38,6 +40,7 @@ from killcord.store.folder import StateFolder
 from killcord.store.journal import TamperedError
 from killcord.store.ledger import Ledger
 from killcord.text import plain
+from killcord.units import moment
 
 if TYPE_CHECKING:
     from killcord.daemon.watch import Watch
@@ -46,7 +49,6 @@ if TYPE_CHECKING:
 TICK_S = 1.0
 SYNC_WITHIN_S = 0.05
 MAX_DISK_STALL_S = 30.0
-_CHECKPOINT_EVERY_RECORDS = 5000
 _REST_GRACE_S = 3.0
 _ROUTINE = (records.Act, records.Turn, records.Reserve, records.Done)
 
@@ -57,7 +59,7 @@ class Supervisor:
         self.folder, self.service = folder, service
         self.is_stopping = False
         self.open_files = raise_descriptor_limit()
-        self.outlets = {1: Outlet(1), 2: Outlet(2)}
+        self.outlets = {fd: Outlet(fd, may_break=not service) for fd in (1, 2)}
         self.loop = Loop()
         self.worker = Worker(self.loop, lambda error: self.breaker.on_disk_error(error))
         self.lanes: list[Lane] = []
@@ -111,8 +113,8 @@ class Supervisor:
         ledger.save_enforced()
         self.console.publish()
         if ledger.is_locked():
-            found = sentinel.read(sentinel.find(self.folder.path) or "")
-            reason = f"{found['reason']} (since {found.get('detected_at', 'earlier')})"
+            found = sentinel.read(path := sentinel.find(self.folder.path) or "")
+            reason = f"{found['reason']} (since {moment(os.lstat(path).st_mtime)})"
             self.console.tell_lock(str(found["rule"]), reason, None)
             systemd.notify(f"STATUS=locked: {plain(reason)}")
         elif breach := ledger.foreign_lock() or self._orphaned:
@@ -141,8 +143,10 @@ class Supervisor:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
         cut_short = self.ledger.engine.state.locked or self.is_stopping
-        for outlet in self.outlets.values():  # Like the agent itself, we wait for a slow reader, but not after a trip.
-            outlet.flush(2.0 if cut_short else None)
+        if not (self.service or self.ledger.engine.state.locked or any(lane.status for lane in self.lanes)):
+            self.console.tell_unfed()
+        for outlet in self.outlets.values():  # Like the agent itself, we wait for a stuck reader, but not after a trip.
+            outlet.finish(2.0 if cut_short else math.inf)
         if self.service:
             return 0
         if self.breaker.trip or self.ledger.engine.state.locked:
@@ -165,10 +169,7 @@ class Supervisor:
         """Journals what the engine emitted. If that fails it trips, and the caller must allow nothing."""
         try:
             written = self.ledger.commit()
-        except TamperedError as error:
-            self.breaker.on_tamper(str(error))
-            return False
-        except OSError as error:
+        except (OSError, TamperedError) as error:
             self.breaker.on_disk_error(error)
             return False
         if written and not self._is_unsynced:
@@ -267,7 +268,7 @@ class Supervisor:
 
     def before_start(self) -> None:
         try:
-            sentinel.reserve(self.folder.path)
+            sentinel.reserve(self.folder.path, self.folder.command("resume"))
         except OSError as error:
             self.breaker.on_disk_error(error)
         self._note_running()
@@ -327,8 +328,9 @@ class Supervisor:
         systemd.ping()
         for lane in self.lanes:
             lane.tick()
-        if self.worker.busy_for() > MAX_DISK_STALL_S:
+        if self.worker.tick() * TICK_S > MAX_DISK_STALL_S:
             self.breaker.on_disk_error(OSError(0, f"the disk has not answered for {MAX_DISK_STALL_S:.0f}s"))
+        self.ledger.journal.audit()
         self.breaker.look()
         if self._watch:
             self._start_watching()
@@ -336,7 +338,3 @@ class Supervisor:
         if self.fleet:
             self.fleet.tick()
         self.advance()
-        state = self.ledger.engine.state
-        worth_it = max(_CHECKPOINT_EVERY_RECORDS, 10 * len(state.runs))  # A larger state takes longer to write.
-        if state.n - self.ledger.journal.checkpointed >= worth_it and self.commit():
-            self.ledger.checkpoint()

@@ -16,6 +16,7 @@ from killcord.engine.rules.baseline import Baseline
 from killcord.engine.rules.ceilings import STOP_ADVICE, Ceilings
 from killcord.engine.rules.limits import Limits
 from killcord.engine.rules.loops import Loops
+from killcord.engine.rules.outage import Outage
 from killcord.engine.rules.quiet_hours import Quiet
 from killcord.engine.rules.rhythm import Rhythm
 from killcord.engine.rules.silence import Silence
@@ -26,6 +27,8 @@ from killcord.engine.twins import Twins
 from killcord.engine.verdicts import REHEARSED, SEVERITY, Allow, Begun, Breach, Hold, Refusal, Terms, Verdict
 from killcord.errors import RequestError
 from killcord.text import digest
+
+RULES = (Quiet, Ceilings, Loops, Outage, Rhythm, Silence, Baseline)  # Besides the three that the engine calls by name.
 
 MAX_OPEN_RUNS = 50_000
 MAX_OPEN_STEPS = 200_000
@@ -46,7 +49,7 @@ class Engine:
             del state.windows[key]  # It would go stale. If its limit returns, the journal refills it.
         self.timers = Timers(config, state)
         self.consent = Consent(config, state, self.emit)
-        others = (rule(config, state) for rule in (Quiet, Ceilings, Loops, Rhythm, Silence, Baseline))
+        others = (rule(config, state) for rule in RULES)
         rules = [rule for rule in (self.limits, self.timers, self.consent, *others) if rule.in_force()]
 
         def overriding(name: str) -> list[Any]:

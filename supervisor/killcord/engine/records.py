@@ -15,6 +15,7 @@ class StepSummary(Struct, omit_defaults=True):
     preview: str = ""
     result: str = ""
     error: bool = False
+    turn: bool = False
 
 
 Outcome = Literal["finished", "failed", "interrupted", "stopped", "tripped"]

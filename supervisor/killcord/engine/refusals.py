@@ -6,6 +6,7 @@ from killcord.engine.verdicts import Breach
 
 MAX_IN_A_ROW = 20
 MAX_ON_STOPPED_RUN = 10
+_INVITE_A_RETRY = ("fleet", "pace", "reserved")  # Their advice is to try again later.
 
 
 def _is_its_own_affair(run: Run, refused: Refused) -> bool:
@@ -25,6 +26,8 @@ def _streak(state: State, refused: Refused) -> tuple[Run, str]:
 
 def is_counted(state: State, refused: Refused, since: float) -> bool:
     """Only a request sent after the last counted refusal reached the agent adds to a streak."""
+    if refused.rule in _INVITE_A_RETRY:
+        return False
     run, streak = _streak(state, refused)
     return streak not in run.refusals or since >= run.refused_at
 

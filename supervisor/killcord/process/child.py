@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _BOOT = (
     "import sys; sys.path += sys.argv[3:]; from killcord.process.guardian import main; main(*map(int, sys.argv[1:3]))"
 )
-_MISSED_TICKS_ALLOWED = 8
+_MISSED_TICKS_ALLOWED = 45  # There is no hurry: we still guard, and a frozen or dead guardian is noticed at once.
 _ABOVE_FILE_WATCHERS = 60
 
 

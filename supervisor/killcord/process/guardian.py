@@ -16,7 +16,17 @@ import time
 
 from killcord.process.libc import PR_SET_NAME, Thaw, prctl
 from killcord.process.spawn import catchable_signals, spawn
-from killcord.process.tree import GUARDIAN_NAME, KILL_WAIT_S, become_subreaper, open_tree, remove_cgroup, send
+from killcord.process.tree import (
+    GUARDIAN_NAME,
+    KILL_WAIT_S,
+    become_subreaper,
+    children_file,
+    is_busy,
+    open_tree,
+    remove_cgroup,
+    send,
+)
+from killcord.process.walls import guard_memory
 from killcord.store import sentinel
 
 TYPE_CHECKING = False
@@ -25,11 +35,12 @@ if TYPE_CHECKING:
 
 # A byte below TO_GROUP is a signal for the agent; add TO_GROUP for its process group.
 TO_GROUP = 100
-KILL, FREEZE, SUSPEND, THAW, STOPPING, LOCK, DISMISS = range(200, 207)
+KILL, FREEZE, SUSPEND, THAW, STOPPING, DISMISS = range(200, 206)
 
 # Misses are counted, not seconds, so sleep or a paused container costs one miss however long it lasts.
 CHECK_EVERY_S = 1.5
 MISSES_ALLOWED = 3
+MISSES_ALLOWED_WHILE_BUSY = 30  # For a supervisor that waits on a slow disk or for a processor. The tree is frozen.
 _THAW_AFTER_S = 2
 _SCAN_EVERY_S = 0.1
 
@@ -41,6 +52,9 @@ class Guardian:
         self.agent = 0
         self.status: int | None = None
         self.swept = self.suspended = self.stopping = False
+        self.misses = 0
+        self.is_waiting = False  # The tree is frozen until the supervisor is heard again.
+        self.own_children = os.open(children_file(), os.O_RDONLY) if spec["exact"] else -1
         self.tree = open_tree(os.getpid(), spec["token"], spec["cgroup"], exact=spec["exact"])
         self.wake, wake_writer = os.pipe()
         for fd in (self.wake, wake_writer, channel, pulse):
@@ -60,6 +74,8 @@ class Guardian:
             self.status = 125
         try:
             fault = self.watch()
+        except OSError:  # Only a silent supervisor makes us open files.
+            fault = "stopped responding"
         finally:
             self.kill()
         is_settled = bool(fault) and self.lock(fault)
@@ -69,10 +85,14 @@ class Guardian:
             self.remove_note()
         if fault and os.getppid() == self.supervisor:
             send(self.supervisor, signal.SIGKILL)  # It holds the state folder, which the next start needs.
+        if is_settled and (lock := sentinel.find(self.spec["state_dir"])):
+            from killcord.store.disk import sync_paths
+
+            sync_paths(lock, self.spec["state_dir"])
 
     def watch(self) -> str:
         """Returns what became of the supervisor, or "" if it dismissed us."""
-        misses, check_at = 0, time.monotonic() + CHECK_EVERY_S
+        check_at = time.monotonic() + CHECK_EVERY_S
         forks = getattr(self.tree, "forks", None)
         grew = True  # A new member may have forked before we asked to be told.
         thaw = Thaw() if self.spec["exact"] else None
@@ -91,32 +111,44 @@ class Guardian:
                     if order == DISMISS:
                         return ""
                     self.obey(order)
-                misses = 0
+                self.misses = 0
             grew = self.tree.refresh()
             self.reap()
             if self.status is not None:
                 self.sweep()
             if time.monotonic() >= check_at:
                 check_at = time.monotonic() + CHECK_EVERY_S
-                is_safe = _read(self.pulse) or self.suspended or (self.status is None and self.tree.is_frozen())
-                misses = 0 if is_safe else misses + 1
-                if misses >= MISSES_ALLOWED:
+                if self.is_supervisor_lost():
                     return "stopped responding"
-                _write(self.pulse, b".")
-                if self.suspended:
-                    self.tree.freeze()  # Nothing may thaw while nobody is judging.
+
+    def is_supervisor_lost(self) -> bool:
+        if _read(self.pulse):
+            self.misses = 0
+            if self.is_waiting:
+                self.is_waiting = False
+                self.tree.signal(signal.SIGCONT)
+        elif self.suspended or (not self.is_waiting and self.status is None and self.tree.is_frozen()):
+            self.misses = 0
+        else:
+            self.misses += 1
+        if self.misses >= MISSES_ALLOWED:
+            if self.misses >= MISSES_ALLOWED_WHILE_BUSY or not is_busy(self.supervisor):
+                return True
+            self.is_waiting = True
+        if self.suspended or self.is_waiting:
+            self.tree.freeze()  # Nothing may run while nobody is judging.
+        _write(self.pulse, b".")
+        return False
 
     def obey(self, order: int) -> None:
         if order == KILL:
             self.sweep()
         elif order in (FREEZE, SUSPEND):
-            self.suspended = order == SUSPEND
+            self.suspended, self.is_waiting = order == SUSPEND, False
             self.tree.freeze()
         elif order == THAW:
             self.suspended = False
             self.tree.signal(signal.SIGCONT)
-        elif order == LOCK:
-            self.lock("could not write the sentinel")
         elif order == STOPPING:
             self.stopping = True
         elif self.status is None:
@@ -142,7 +174,13 @@ class Guardian:
     def kill(self) -> list[int]:
         if self.status is None:  # Until it is reaped, its group id cannot be anyone else's.
             send(-self.agent, signal.SIGKILL)
-        return self.tree.signal(signal.SIGKILL)
+        try:
+            return self.tree.signal(signal.SIGKILL)
+        except OSError:  # Out of descriptors. Orphans come to us, so killing our children again and again gets all.
+            own = [int(pid) for pid in os.pread(self.own_children, 1 << 20, 0).split(b" ")[:-1]]
+            for pid in own:
+                send(pid, signal.SIGKILL)
+            return own
 
     def sweep(self) -> None:
         """Kills until the kernel says that no child is left, then reports, naming whatever would not die."""
@@ -167,7 +205,7 @@ class Guardian:
         folder = self.spec["state_dir"]
         try:
             if not (self.stopping or (self.supervisor == 1 and fault == "died") or sentinel.find(folder)):
-                reason = f"the supervisor {fault}, so the guardian killed the agent"
+                reason = f"the supervisor {fault}, so the guardian killed the agent. Was it killed, or out of memory?"
                 sentinel.write(folder, f"supervisor:{fault}", reason, self.spec["resume"])
         except OSError:  # The note of a running agent stays, so the next start locks instead.
             return False
@@ -205,6 +243,7 @@ def main(channel: int, pulse: int) -> None:
     prctl(PR_SET_NAME, GUARDIAN_NAME)
     with open(pulse, "rb", closefd=False) as source:
         spec: Spec = marshal.load(source)
+    guard_memory(spec["walls"])
     if spec["exact"]:
         become_subreaper()
     if spec["owns_terminal"]:

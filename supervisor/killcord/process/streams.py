@@ -11,6 +11,7 @@ from killcord.process.outlet import Outlet
 from killcord.process.terminal import Terminal
 
 MAX_BACKLOG_BYTES = 4 << 20
+_CHUNK_BYTES = 64 << 10
 
 Watcher = Callable[[bytes], None]  # It is given b"" at the end.
 
@@ -25,6 +26,7 @@ class Relay:
     def __init__(self, loop: Loop, source: int, outlet: Outlet, watcher: Watcher) -> None:
         self.loop, self.source, self.outlet, self.watcher = loop, source, outlet, watcher
         self.is_open, self.is_paused = True, False
+        self.is_cut = False  # Closed by us, because our own reader left.
         os.set_blocking(source, False)
         loop.add_reader(source, self._on_readable)
 
@@ -33,6 +35,13 @@ class Relay:
         for _ in range(64):
             if not self.is_open or not self._carry():
                 break
+
+    def catch_up(self) -> None:
+        """Takes what the agent has written so far, which is a pipe's worth at most."""
+        taken = 0
+        while taken < _CHUNK_BYTES and self.is_open and not self.is_paused and (more := self._carry()):
+            taken += more
+        self._pause_if_full()
 
     def resume(self) -> None:
         if self.is_paused and self.is_open and self.outlet.backlog < MAX_BACKLOG_BYTES:
@@ -48,23 +57,27 @@ class Relay:
 
     def _on_readable(self) -> None:
         self._carry()
+        self._pause_if_full()
+
+    def _pause_if_full(self) -> None:
         if self.is_open and self.outlet.backlog >= MAX_BACKLOG_BYTES:
             self.is_paused = True
             self.loop.remove_reader(self.source)
 
-    def _carry(self) -> bool:
+    def _carry(self) -> int:
         try:
-            data = os.read(self.source, 65536)
+            data = os.read(self.source, _CHUNK_BYTES)
         except BlockingIOError:
-            return False
+            return 0
         except OSError:  # How a terminal says that its other end closed.
             data = b""
         if data:
             self.watcher(data)
             self.outlet.write(data)
         if not data or self.outlet.is_broken:  # The agent gets the SIGPIPE that it would have got without us.
+            self.is_cut = bool(data)
             self.close()
-        return self.is_open
+        return len(data)
 
 
 class Streams:
@@ -78,9 +91,10 @@ class Streams:
         watch: Callable[[], Watcher] | None,
         *,
         sealed: bool,
+        foreground: bool,
     ) -> None:
         self.loop, self.terminal = loop, terminal
-        self.interactive = bool(terminal and terminal.is_ours() and os.isatty(0) and os.isatty(1))
+        self.interactive = bool(foreground and terminal and terminal.is_ours() and os.isatty(0) and os.isatty(1))
         if sealed and self.interactive and not watch:
             watch = _ignore_output
         self.owns_terminal = self.interactive and watch is not None

@@ -5,8 +5,11 @@ import os
 import termios
 import tty
 
-# Leaves the alternate screen without moving the cursor, shows it, and ends mouse, paste and colour modes.
-_RESET = b"\x1b7\x1b[?1049l\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1004l\x1b[?1006l\x1b[?2004l\x1b[0m"
+_RESET = (
+    b"\x1b7\x1b[?1049l\x1b[?25h"  # Leaves the alternate screen without moving the cursor, and shows that.
+    b"\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1004l\x1b[?1006l\x1b[?2004l\x1b[?2031l"  # Mouse, focus, paste, theme.
+    b"\x1b[<u\x1b[>4m\x1b[0m"  # kitty's and xterm's key modes, and colours.
+)
 
 
 class Terminal:

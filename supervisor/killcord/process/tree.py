@@ -19,8 +19,11 @@ KILL_WAIT_S = 5.0
 
 def is_exact() -> bool:
     """Whether the kernel can list a subreaper's descendants. KILLCORD_PORTABLE lets Linux test the macOS way."""
-    listed = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
-    return listed and not os.environ.get("KILLCORD_PORTABLE")
+    return os.path.exists(children_file()) and not os.environ.get("KILLCORD_PORTABLE")
+
+
+def children_file() -> str:
+    return f"/proc/self/task/{os.getpid()}/children"
 
 
 def become_subreaper() -> None:
@@ -48,12 +51,21 @@ def stat_fields(pid: int) -> list[bytes]:
     return read_proc(f"{pid}/stat").rpartition(b")")[2].split()
 
 
-def children(pid: int) -> list[int]:
+def threads(pid: int) -> list[int]:
     try:
-        threads = os.listdir(f"/proc/{pid}/task")
+        return [int(thread) for thread in os.listdir(f"/proc/{pid}/task")]
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return []
-    return [int(child) for thread in threads for child in read_proc(f"{pid}/task/{thread}/children").split()]
+
+
+def children(pid: int) -> list[int]:
+    return [int(child) for thread in threads(pid) for child in read_proc(f"{pid}/task/{thread}/children").split()]
+
+
+def is_busy(pid: int) -> bool:
+    """Whether it is running, or waits only on the machine: for a disk, memory or a processor."""
+    states = {state for thread in threads(pid) for state in stat_fields(thread)[:1]}
+    return b"T" not in states and not states.isdisjoint((b"R", b"D"))
 
 
 def guardians_above(pid: int) -> set[int]:

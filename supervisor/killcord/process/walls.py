@@ -57,6 +57,12 @@ def signal_scope() -> int:
     return call("syscall", _LANDLOCK_CREATE_RULESET, rules, len(rules), 0)
 
 
+def guard_memory(walls: Walls) -> None:
+    """Where no wall does it, keeps an agent that is not root from tracing this process or opening its memory."""
+    if not (walls["namespaces"] or walls["scope_signals"]):
+        prctl(PR_SET_DUMPABLE, 0)
+
+
 def enclose(walls: Walls) -> None:
     """Puts every later child in a new PID namespace, which the kernel empties when the caller dies."""
     if not walls["namespaces"]:

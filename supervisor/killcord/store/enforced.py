@@ -1,5 +1,6 @@
 """The config in force, kept in the state folder because the agent may be able to edit the user's file."""
 
+import json
 import os
 
 import msgspec
@@ -42,7 +43,8 @@ class Enforced(Struct):
         return replace(config, workdir=self.config.workdir) if "command" in config.flags else config
 
     def save(self, folder: StateFolder, *, durable: bool = True) -> None:
-        disk.replace(folder.file(FILE), msgspec.json.encode(self), durable=durable)
+        # Unlike msgspec, json can carry a command or a folder whose bytes are not UTF-8.
+        disk.replace(folder.file(FILE), json.dumps(msgspec.to_builtins(self)).encode(), durable=durable)
 
 
 def accept(config: Config) -> Enforced:
@@ -52,7 +54,7 @@ def accept(config: Config) -> Enforced:
 def read(folder: StateFolder) -> Enforced | None:
     try:
         data = disk.read(folder.file(FILE))
-        return msgspec.json.decode(data, type=Enforced) if data else None
+        return msgspec.convert(json.loads(data), Enforced) if data else None
     except OSError as error:
         raise KillcordError(f"cannot read {folder.file(FILE)}: {error.strerror}. Run this as its owner.") from None
     except (ValueError, RecursionError):

@@ -16,6 +16,8 @@ from killcord.store.reader import Cursor, segment_path, segments
 from killcord.store.recovery import Checkpoint
 
 SEGMENT_BYTES = 4 << 20
+CHECKPOINT_RECORDS = 8000  # A restart, and `status`, read what came after the last one.
+_AUDIT_CHUNK_BYTES = 256 << 10
 
 Defer = Callable[[Callable[[], None]], None]
 
@@ -32,7 +34,7 @@ class Journal:
         self.segment = end.segment
         self.checkpointed = 0
         self._fd = -1
-        self._size = self._crc = 0
+        self._size = self._crc = self._audited_at = 0
         self._last_write = (0, 0)
         self._unwritten = b""
         self._sealed: dict[str, disk.Identity | None] = {}  # Files that must not change.
@@ -135,6 +137,21 @@ class Journal:
         for path, expected in (self._sealed | {self.path: (live.st_ino, self._size, live.st_mtime_ns)}).items():
             if (settled or path != self.folder.checkpoint) and (found := disk.identity(path)) != expected:
                 raise TamperedError(f"{path} was {'cut, written to or replaced' if found else 'deleted'}")
+
+    def audit(self) -> None:
+        """Reads the live file back, since an overwrite in place changes nothing that `inspect` could rely on."""
+        fd, path, size, expected = self._fd, self.path, self._size, self._crc
+
+        def read_back() -> None:
+            found = 0
+            for offset in range(0, size, _AUDIT_CHUNK_BYTES):
+                found = crc32(os.pread(fd, min(_AUDIT_CHUNK_BYTES, size - offset), offset), found)
+            if found != expected:
+                raise TamperedError(f"{path} was cut or written to")
+
+        if (changed_at := os.fstat(fd).st_ctime_ns) != self._audited_at:
+            self._audited_at = changed_at
+            self.defer(read_back)
 
     def _seal(self) -> None:
         paths = (segment_path(self.folder.journal, n) for n in segments(self.folder.journal) if n != self.segment)

@@ -1,5 +1,6 @@
 """The engine joined to its state folder. Whoever holds the folder's lock opens one: the supervisor, or a command."""
 
+import contextlib
 import os
 from decimal import Decimal
 
@@ -18,7 +19,7 @@ from killcord.store.clock import Clock, boot_id
 from killcord.store.enforced import FILE as ENFORCED_FILE
 from killcord.store.enforced import Enforced
 from killcord.store.folder import StateFolder
-from killcord.store.journal import Defer, Journal, TamperedError
+from killcord.store.journal import CHECKPOINT_RECORDS, Defer, Journal, TamperedError
 from killcord.store.recovery import Backfill, recover
 from killcord.store.vault import Vault
 from killcord.text import preview
@@ -54,11 +55,15 @@ class Ledger:
         """Writes what the engine emitted, and returns it. Raises OSError or TamperedError."""
         written, self.engine.outbox = self.engine.outbox, []
         if written:
+            state = self.engine.state
             self.journal.append(written)
             if self.journal.is_full:
                 self.journal.inspect()
+                self.journal.audit()
                 self.journal.rotate()
                 self.checkpoint()
+            elif state.n - self.journal.checkpointed >= CHECKPOINT_RECORDS + 8 * len(state.runs):
+                self.checkpoint()  # Less often for a larger state, which takes longer to write.
         return written
 
     def checkpoint(self) -> None:
@@ -70,7 +75,8 @@ class Ledger:
 
     def save_enforced(self) -> None:
         self.enforced.save(self.folder, durable=False)
-        self.seal(self.folder.file(ENFORCED_FILE))
+        self.seal(path := self.folder.file(ENFORCED_FILE))
+        self._sync_later(path)
 
     def seal(self, path: str) -> None:
         """From now on, a change to this file is tampering."""
@@ -110,13 +116,7 @@ class Ledger:
         details = {"name": config.name, "report": report, "survivors": survivors}
         if config.fleet:
             details["resume"] = f"Find out why it happened. Then run `{command}`, which lifts it for the whole fleet."
-        path = sentinel.write(self.folder.path, trip.rule, trip.reason, command, **details)
-
-        def sync() -> None:
-            if os.path.exists(path):
-                disk.sync_paths(path, self.folder.path)
-
-        self.defer(sync)
+        self._sync_later(sentinel.write(self.folder.path, trip.rule, trip.reason, command, **details))
 
     def is_locked(self) -> bool:
         """Also records a sentinel that was deleted by hand while nothing was running."""
@@ -165,6 +165,13 @@ class Ledger:
             self.vault.spend(asked.key, approval.reason)
             self.engine.emit(records.Resolved(key=asked.key, kind=asked.kind, happened=True), now)
         return approval
+
+    def _sync_later(self, path: str) -> None:
+        def sync() -> None:
+            with contextlib.suppress(FileNotFoundError):
+                disk.sync_paths(path, self.folder.path)
+
+        self.defer(sync)
 
     def _find_vault(self) -> tuple[int | None, int | None]:
         return disk.inode(self.vault.keys), disk.inode(self.vault.approvals)

@@ -18,14 +18,33 @@ def find(folder: str) -> str | None:
     return next((path for name in NAMES if os.path.lexists(path := os.path.join(folder, name))), None)
 
 
-def reserve(folder: str) -> None:
-    """Claims disk space now, so that a full disk cannot prevent a lock later."""
+def reserve(folder: str, resume: str) -> None:
+    """Claims disk space now, so that a full disk cannot prevent a lock later. It can also serve as it is."""
+    reason = "killcord stopped the agent, but could not write why: it was out of disk space or file descriptors"
     with open(os.path.join(folder, _RESERVE), "wb", opener=_open_plain) as file:
-        file.write(b" " * _RESERVE_BYTES)
+        file.write(_encode("supervisor:unwritable", reason, resume, {"detected_at": None}).ljust(_RESERVE_BYTES))
 
 
 def write(folder: str, rule: str, reason: str, resume: str, /, **details: object) -> str:
     """Writes atomically and returns the path. It does not sync: stopping waits on no disk."""
+    path, spare = os.path.join(folder, NAME), os.path.join(folder, _RESERVE)
+    make_folder(folder)
+    try:
+        with open(spare, "wb", opener=_open_plain) as file:
+            file.write(_encode(rule, reason, resume, details))
+            file.truncate()
+        os.rename(spare, path)
+    except OSError:
+        try:
+            with open(path, "xb") as file:
+                file.write(_encode(rule, reason, resume, details))
+        except OSError:
+            if not os.path.lexists(path):  # Even an empty file locks.
+                os.rename(spare, path)  # This needs no descriptor.
+    return path
+
+
+def _encode(rule: str, reason: str, resume: str, details: dict[str, object]) -> bytes:
     import json
 
     content = {
@@ -36,22 +55,7 @@ def write(folder: str, rule: str, reason: str, resume: str, /, **details: object
         "resume": f"Find out why it happened. Then run `{resume}`, or delete this file.",
         **details,
     }
-    data = json.dumps(content, indent=2, default=float).encode() + b"\n"
-    path, spare = os.path.join(folder, NAME), os.path.join(folder, _RESERVE)
-    make_folder(folder)
-    try:
-        with open(spare, "wb", opener=_open_plain) as file:
-            file.write(data)
-            file.truncate()
-        os.rename(spare, path)
-    except OSError:
-        try:
-            with open(path, "xb") as file:
-                file.write(data)
-        except OSError:
-            if not os.path.lexists(path):  # Even an empty file locks.
-                raise
-    return path
+    return json.dumps(content, indent=2, default=float).encode() + b"\n"
 
 
 def read(path: str) -> dict[str, object]:

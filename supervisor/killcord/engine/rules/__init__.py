@@ -1,4 +1,4 @@
-"""One rule a file. To add one, subclass Rule and list it in `Engine.__init__`."""
+"""One rule a file. To add one, subclass Rule and list it in `engine.RULES`."""
 
 from collections.abc import Iterable
 

@@ -16,6 +16,7 @@ from killcord.engine.window import Window
 from killcord.units import from_amount, moment, quantity, to_amount
 
 _ADVICE = "A usage limit has been reached. Do not retry; finish up and report what is left undone."
+_ADVICE_ON_A_KIND = "No more of this kind are allowed for now. Do not retry it; other work may go on."
 _MAX_CACHED_KINDS = 20_000
 
 
@@ -51,6 +52,7 @@ class Limits(Rule):
             for limit in (config.limits if limits is None else limits)
         ]
         self.counting = cache(self._counting)
+        self._spend_meters = self.counting(*SPEND)
         self._plans: dict[tuple[type, str, str], tuple[list[Meter], list[tuple[str, int]]]] = {}
 
     def _counting(self, *counts: str) -> list[Meter]:
@@ -101,11 +103,12 @@ class Limits(Rule):
         advice = "It is too soon for the next action. Try again later."
         return [Breach("pace", "pacing", "wait", advice, until=due)] if due > now else []
 
-    def judge_done(self, done: Done, run: Run | None, now: float) -> Iterator[Breach]:
-        if done.tokens or done.usd:
-            for meter in self.counting(*SPEND):
-                if meter.covers(done.kind if done.run else None, done.lane):
-                    yield from self._judge(meter, 0, now)
+    def judge_done(self, done: Done, run: Run | None, now: float) -> list[Breach]:
+        found: list[Breach] = []
+        for meter in self._spend_meters if done.tokens or done.usd else ():
+            if meter.window.total >= meter.warn_from and meter.covers(done.kind if done.run else None, done.lane):
+                found += self._judge(meter, 0, now)
+        return found
 
     def judge_begin(self, begin: Begin, now: float) -> Iterator[Breach]:
         is_run = self.is_run(begin)
@@ -147,6 +150,8 @@ class Limits(Rule):
         reason = (
             f"{quantity(limit.count, reached)}{limit_scope(limit)}; the limit is {quantity(limit.count, meter.cap)}"
         )
+        if more and not meter.is_spend and limit.on_breach in ("trip", "deny"):
+            reason += ", so the last was not allowed"
         opens = window.falls_to(meter.cap - more)
         until = None if opens is None else opens + state.stepped
         effect: Effect = "wait" if limit.on_breach == "pause" else limit.on_breach
@@ -163,7 +168,7 @@ class Limits(Rule):
             meter.rule,
             reason,
             effect,
-            _ADVICE,
+            _ADVICE_ON_A_KIND if limit.kind else _ADVICE,
             until=until,
             reached=from_amount(limit.count, reached),
             limit=limit.max,
@@ -176,22 +181,23 @@ class Limits(Rule):
         """What a record adds to which windows."""
         if isinstance(record, Step):
             return (self._plans.get((type(record), record.kind, record.lane)) or self._plan(record))[1]
-        kind: str | None = None
         if isinstance(record, Done):
-            amounts, kind = {count: spent_by(record, count) for count in SPEND}, record.kind if record.run else None
-        elif isinstance(record, Begin):
-            amounts, kind = {"runs": 1}, record.name
-        else:
-            assert isinstance(record, Stopped | Crash)
-            amounts = {"crashes" if isinstance(record, Crash) else "stopped_runs": 1}
-        meters = (meter for meter in self.counting(*amounts) if meter.covers(kind, record.lane))
-        return {meter.key: amounts[meter.limit.count] for meter in meters if amounts[meter.limit.count]}.items()
+            kind, spent = record.kind if record.run else None, {}
+            for meter in self._spend_meters:
+                if meter.covers(kind, record.lane) and (amount := spent_by(record, meter.limit.count)):
+                    spent[meter.key] = amount
+            return spent.items()
+        assert isinstance(record, Begin | Stopped | Crash)
+        kind = record.name if isinstance(record, Begin) else None
+        count = "runs" if isinstance(record, Begin) else "crashes" if isinstance(record, Crash) else "stopped_runs"
+        return {meter.key: 1 for meter in self.counting(count) if meter.covers(kind, record.lane)}.items()
 
     def note_step(self, step: Step, run: Run | None) -> None:
-        self._charge(step)
+        for key, amount in (self._plans.get((type(step), step.kind, step.lane)) or self._plan(step))[1]:
+            self.state.windows[key].charge(amount, step.at - self.state.stepped)
 
     def note_done(self, done: Done, run: Run | None) -> None:
-        if done.tokens or done.usd:
+        if self._spend_meters and (done.tokens or done.usd):
             self._charge(done)
 
     def note_other(self, record: Record) -> None:
