@@ -47,7 +47,7 @@ class SharedLock:
                 return  # Not yet: the agent is still dying.
             memory.reset_at = group.reset_at
 
-    def lift(self, reset: bool, then: Callable[[bool], None], refuse: Callable[[str], None]) -> None:
+    def lift(self, reset: bool, then: Callable[[bool], None], refuse: Callable[[str], None] = lambda _: None) -> None:
         """`then` is told whether anything was locked. A lift is never sent again: each reset is a fresh budget."""
         replica, own = self.replica, self.ledger.engine.state.trip
         if not replica.is_ready:
