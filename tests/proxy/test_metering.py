@@ -173,6 +173,7 @@ def test_a_reservation_makes_others_wait_but_never_trips(metered):
     first = send(*request_for(agent.env, "chat"))
     wait_for(lambda: agent.server.billed)
     assert agent.call(headers={"x-stainless-timeout": "0.1"}).status == 429
+    assert {agent.call(headers={"x-stainless-timeout": "0"}).status for _ in range(25)} == {429}
     patient = send(*request_for(agent.env, "chat"))
     wait_for(lambda: len(agent.rig.records("held")) == 2)
     finish.set()

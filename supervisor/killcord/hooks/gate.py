@@ -44,14 +44,14 @@ _emit: "Any" = _json.make_encoder(None, str, _json.encode_basestring, None, ":",
 
 
 def loads(data: bytes) -> "Any":
-    text = data.decode(errors="replace").strip("\ufeff \t\r\n")
+    text = data.decode(errors="replace").lstrip("\ufeff \t\r\n")
     try:
         value, end = _scan(text, 0)
+        if not text[end:].strip():
+            return value
     except (StopIteration, RecursionError, SystemError):  # The last is a syntax error with `json` not loaded.
-        end = -1
-    if end != len(text):
-        raise ValueError("not one JSON value")
-    return value
+        pass
+    raise ValueError("not one JSON value")
 
 
 def dumps(value: object) -> bytes:

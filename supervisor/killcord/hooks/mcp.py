@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -27,7 +28,7 @@ _IDLE_LINES = 8
 
 @dataclass
 class _Call:
-    subject: bytes  # The tool and its arguments.
+    subject: tuple[object, object]  # The tool and its arguments.
     step: int = 0  # 0 if there is none to settle.
     rounds: int = 0
     waiting_on: Line | None = None
@@ -53,7 +54,7 @@ class Gateway:
         self._from_server = self.server.stdout
         self._to_server, self._to_client = _Outlet(self.server.stdin), _Outlet(sys.stdout.buffer)
         self._calls: dict[bytes, _Call] = {}  # By request id.
-        self._unfinished: dict[bytes, list[_Call]] = {}  # By subject: the server has asked the client for more.
+        self._unfinished: deque[_Call] = deque(maxlen=MAX_HELD)  # The server has asked the client for more.
         self._idle: list[Line] = []
         self._held: set[threading.Thread] = set()
 
@@ -105,10 +106,13 @@ class Gateway:
 
     def _call(self, message: dict[str, Any], params: dict[str, Any], data: bytes) -> None:
         kind, args = params.get("name", ""), params.get("arguments") or {}
-        call = _Call(dumps([kind, args]))
-        if ("inputResponses" in params or "requestState" in params) and self._unfinished.get(call.subject):
-            self._calls[dumps(message.get("id"))] = self._unfinished[call.subject].pop()
-            return self._to_server.send(data)
+        call = _Call((kind, args))
+        if "inputResponses" in params or "requestState" in params:
+            earlier = next((it for it in self._unfinished.copy() if it.subject == call.subject), None)
+            if earlier:
+                self._unfinished.remove(earlier)
+                self._calls[dumps(message.get("id"))] = earlier
+                return self._to_server.send(data)
         try:
             if len(self._held) >= MAX_HELD:
                 raise OSError(f"{MAX_HELD} calls are held already")
@@ -163,9 +167,7 @@ class Gateway:
         if result.get("resultType") == "input_required" and call.rounds < _MAX_ROUNDS:
             # Its step ends here, since the client may never come back, but the next round is the same action.
             self._done(call, result.get("inputRequests"))
-            if len(self._unfinished) >= MAX_HELD:
-                del self._unfinished[next(iter(self._unfinished))]
-            self._unfinished.setdefault(call.subject, []).append(_Call(call.subject, rounds=call.rounds + 1))
+            self._unfinished.append(_Call(call.subject, rounds=call.rounds + 1))
         else:
             self._done(
                 call, message.get("error") or content_text(result), "error" in message or bool(result.get("isError"))
