@@ -34,8 +34,8 @@ async def handle(day):
     try:
         async with agent_shim.run(f"customer {day}"):
             reply = await converse(day)
-    except agent_shim.Stopped as stopped:
-        reply = f"Sorry, I could not finish: {stopped.report['reason']}"
+    except agent_shim.Stopped:  # killcord prints the report, and journals it.
+        reply = "Sorry, I could not find that out. A person will look into it."
     print(f"to customer {day}: {reply}")
 
 
