@@ -11,7 +11,7 @@ def report_lines(report: Report) -> list[str]:
     """Safe to print: whatever came from the agent is escaped."""
     totals = [quantity("actions", report.actions)]
     totals += [quantity(count, getattr(report, count)) for count in ("turns", "tokens") if getattr(report, count)]
-    totals += [dollars(report.usd)] if report.usd else []
+    totals += [dollars(round(report.usd, 2) if report.usd >= 1 else report.usd)] if report.usd else []
     busiest = sorted(report.kinds.items(), key=lambda item: -item[1])
     kinds = ", ".join(f"{kind} x{count:,}" for kind, count in busiest[:_LISTED]) + ", …" * (len(busiest) > _LISTED)
     name = f" ({report.name})" if report.name else ""
@@ -35,4 +35,4 @@ def lock_lines(rule: str, reason: str, report: Report | None, resume: str) -> li
 
 def _step(step: StepSummary) -> str:
     result = f" -> {'error ' * step.error}{step.result}" if step.result or step.error else ""
-    return f"{step.kind} {step.preview}".strip() + result
+    return f"{'model call ' * step.turn}{step.kind} {step.preview}".strip() + result

@@ -203,6 +203,6 @@ def test_a_system_service_runs_as_whoever_called_sudo():
         rig.pid()
         assert Path(rig.work, "ready").owner() == rig.state.owner() == "nobody"
         assert not os.path.exists(f"/etc/systemd/system/{UNIT}")
-        assert "sudo killcord uninstall --name bot --system" in systemd.killcord("uninstall").stderr
+        assert '"$PATH" killcord uninstall --name bot --system' in systemd.killcord("uninstall").stderr
         succeed(systemd.killcord("uninstall", "--system", env=env))
         assert (systemd.show("LoadState"), rig.sentinel()) == ("not-found", None)

@@ -4,10 +4,13 @@ import os
 import pty
 import re
 import subprocess
+from decimal import Decimal
 
 import pytest
 
 from killcord.cli.init import PRESETS
+from killcord.engine.records import Report, StepSummary
+from killcord.messages import report_lines
 from pages import blocks
 from rig import ROOT, wait_for
 from telegram_server import TelegramServer
@@ -31,6 +34,13 @@ def test_the_demo_tells_its_story_and_leaves_nothing(rig):
     # The warning and the reply that it is about come from two processes, in either order.
     assert set(shown.splitlines()) <= set(done.stdout.splitlines()), "the README's excerpt is out of date"
     assert [*rig.home.iterdir(), *(rig.root / "tmp").iterdir()] == []
+
+
+def test_a_report_rounds_its_dollars_and_tells_a_model_from_a_tool(rig):
+    rig.config("proxy = false\n[run]\nusd = 5")
+    done = rig.run("ask = connect(); ask(op='done', id=ask(op='turn', model='sonnet')['id'], usd=90.427263)")
+    assert "1 turn, $90.43\n" in done.stderr
+    assert "last completed: model call sonnet\n" in done.stderr
 
 
 def test_every_shipped_preset_is_offered():
