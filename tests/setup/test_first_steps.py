@@ -4,13 +4,10 @@ import os
 import pty
 import re
 import subprocess
-from decimal import Decimal
 
 import pytest
 
 from killcord.cli.init import PRESETS
-from killcord.engine.records import Report, StepSummary
-from killcord.messages import report_lines
 from pages import blocks
 from rig import ROOT, wait_for
 from telegram_server import TelegramServer
