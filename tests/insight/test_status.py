@@ -130,6 +130,16 @@ def test_what_waits_for_a_person_and_the_next_quiet_window(rig):
     assert approval in rig.cli("status").stdout
 
 
+def test_an_agent_asleep_for_quiet_hours_says_until_when(rig):
+    hour = time.gmtime().tm_hour
+    rig.config(f'quiet_hours = {{from = "{hour}:00", to = "{(hour + 2) % 24}:00", on_breach = "sleep"}}')
+    rig.spawn("run", *rig.agent("pass"))
+    wait_for((rig.state / "supervisor.json").exists)
+    text = rig.cli("status").stdout
+    assert "waiting to start the agent; quiet hours are in force now, until" in text
+    assert "feeding" not in text
+
+
 def test_a_config_edited_under_a_running_agent_is_pointed_out(rig):
     rig.run("open('killcord.toml', 'a').write('[[limit]]\\nmax = 99999\\nper = \"24h\"')")
     assert "killcord reload" in rig.json("status")["warnings"][0]

@@ -101,7 +101,8 @@ def read_status(folder: StateFolder, config: Config) -> Status:
     now = Clock().now(found.engine)  # Allows for a clock step that the supervisor has yet to notice.
     supervisor, lock = folder.supervisor(), sentinel.find(folder.path)
     lanes = [_lane(lane.name, state, now) if supervisor else LaneStatus(lane.name) for lane in config.lanes]
-    active: Literal["running", "waiting"] = "running" if any(lane.run for lane in lanes) else "waiting"
+    is_waiting = bool(supervisor) and not any(lane.run for lane in lanes)
+    active: Literal["running", "waiting"] = "waiting" if is_waiting else "running"
     return Status(
         name=config.name,
         state="locked" if lock else active if supervisor else "not running" if last_record_at else "never run",
@@ -119,7 +120,7 @@ def read_status(folder: StateFolder, config: Config) -> Status:
         approvals=_waiting(state, now),
         lanes=lanes,
         bounds=bounds(config),
-        unfed=unfed_bounds(found.engine, now) if last_record_at else [],
+        unfed=unfed_bounds(found.engine, now) if last_record_at and not is_waiting else [],
         warnings=_warnings(folder, found, supervisor, now),
     )
 

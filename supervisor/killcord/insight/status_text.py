@@ -48,7 +48,7 @@ def status_lines(status: Status) -> list[str]:
         "Lanes" if status.lanes[0].name else "This start": _lanes(status),
         "Bounds that nothing is feeding": items(status.unfed, "yellow"),
         "Other bounds in force": items(status.bounds[len(status.limits) :]),
-        "Containment": items([status.supervisor.containment, *status.supervisor.notes]) if status.supervisor else [],
+        "Containment": items(containment_words(status)),
     }
     return lines + sections(titled)
 
@@ -66,6 +66,12 @@ def lock_words(status: Status) -> list[str]:
     return lines
 
 
+def containment_words(status: Status) -> list[str]:
+    """It is not known until the agent has started."""
+    info = status.supervisor
+    return [info.containment, *info.notes] if info and info.containment else []
+
+
 def _state(status: Status) -> str:
     word = "LOCKED" if status.locked else status.state
     return click.style(word, fg=_COLOURS.get(status.state), bold=status.locked)
@@ -80,6 +86,8 @@ def _since(status: Status) -> str:
     if info := status.supervisor:
         kind = "service" if info.service else "supervisor"
         to_start = " to start the agent" if status.state == "waiting" else ""
+        if to_start and status.quiet and status.quiet.active:
+            to_start += f"; quiet hours are {quiet_window_words(status.quiet, status.at)}"
         return f"{to_start} ({kind} pid {info.pid}, up {span(max(0, status.at - info.started_at))})"
     return f"; last record {when(status.last_record_at, status.at)}" if status.last_record_at else ""
 
