@@ -17,7 +17,7 @@ from killcord.engine.records import Act, Begin, Done, Turn
 from killcord.engine.verdicts import Allow, Begun, Breach, Terms
 from killcord.store import enforced, sentinel
 from killcord.store.folder import StateFolder
-from killcord.store.journal import SEGMENT_BYTES, Journal
+from killcord.store.journal import CHECKPOINT_RECORDS, Journal
 from killcord.store.reader import Cursor
 from killcord.text import fingerprint
 
@@ -86,11 +86,14 @@ class Traffic:
         journal = Journal(folder, Cursor(folder.journal), lambda job: job(), appendable=False)
         for written in self.until(end):
             journal.append(written)
-            if self.engine.state.n > records and os.path.getsize(journal.path) > 0.99 * SEGMENT_BYTES:
+            unsaved = self.engine.state.n - journal.checkpointed
+            if self.engine.state.n > records and unsaved > 0.99 * CHECKPOINT_RECORDS:
                 break
             if journal.is_full:
                 os.utime(journal.path, (self.now, self.now))
                 journal.rotate()
+                journal.checkpoint(self.engine.state)
+            elif unsaved >= CHECKPOINT_RECORDS:
                 journal.checkpoint(self.engine.state)
         journal.append(self.engine.outbox)
         if self.tripped:

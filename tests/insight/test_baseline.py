@@ -1,5 +1,7 @@
 """On a simulated week, the baseline warning comes within five minutes of the 3am loop's onset, and not otherwise."""
 
+import random
+
 import pytest
 
 from killcord.engine.records import Done, Notice, Stopped, Trip
@@ -44,6 +46,26 @@ def test_it_warns_within_five_minutes_and_not_otherwise(seed, shape):
     assert told[-1].at < ONSET + 3 * HOUR
     assert len(told) == len({notice.rule for notice in told})
     assert "killcord report" in told[0].text
+
+
+def test_it_warns_too_when_the_loop_rule_cuts_every_run_short():
+    config = Simulation('limit = {max = 1_000_000, per = "24h"}\nrun = {unit = "declared"}').config
+    traffic, onset = Traffic(config, Shape(runs_an_hour=120, night=1), seed=1), MONDAY + 12 * HOUR
+    traffic.outage = onset, onset + HOUR
+    found = (record for written in traffic.until(onset + HOUR) for record in written)
+    (told,) = [record for record in found if type(record) is Notice and record.rule.startswith("baseline")]
+    assert onset < told.at < onset + 300
+
+
+def test_batches_whose_longest_runs_end_last_are_ordinary():
+    sim, chance = Simulation(CONFIG), random.Random(1)
+    for _ in range(4):
+        runs = [sim.begin() for _ in range(300)]
+        for run, length in zip(runs, sorted(1 + int(chance.expovariate(0.2)) for _ in runs), strict=True):
+            for _ in range(length):
+                sim.act("read", run=run)
+            sim.engine.end(run, "finished", sim.now)
+    assert [notice.text for notice in sim.records(Notice) if "in a row" in notice.text] == []
 
 
 def test_a_lasting_change_becomes_the_baseline():

@@ -134,9 +134,10 @@ def test_an_agent_asleep_for_quiet_hours_says_until_when(rig):
     hour = time.gmtime().tm_hour
     rig.config(f'quiet_hours = {{from = "{hour}:00", to = "{(hour + 2) % 24}:00", on_breach = "sleep"}}')
     rig.spawn("run", *rig.agent("pass"))
-    wait_for((rig.state / "supervisor.json").exists)
+    wait_for(lambda: (rig.state / "supervisor.json").exists() and rig.records("notice"))
     text = rig.cli("status").stdout
-    assert "waiting to start the agent; quiet hours are in force now, until" in text
+    assert "waiting to start the agent" in text
+    assert rig.records("notice")[0]["text"] in text
     assert "feeding" not in text
 
 

@@ -27,6 +27,18 @@ class RunLengths(Struct):
     marks: tuple[int, int, int] = (_NEVER, _NEVER, _NEVER)
     passed: dict[str, int] = {}  # For each open run, how many marks it has passed.
     evidence: float = 0.0
+    longish: int = _NEVER  # Past this, a run is no surprise alone, but several in a row are.
+    streak: int = 0
+    streak_since: float = 0.0
+
+    def extend_streak(self, steps: int, began: float, ended: float) -> bool:
+        """Of runs that began together the longest end last, so only one begun since the last short one counts."""
+        if steps <= self.longish:
+            self.streak, self.streak_since = 0, ended
+        elif began >= self.streak_since:
+            self.streak += 1
+            return True
+        return False
 
     def learn(self, steps: int, weight: float) -> None:
         length_class = math.ceil(math.log2(steps) * _CLASSES_PER_DOUBLING)
@@ -43,12 +55,13 @@ class RunLengths(Struct):
 
     def _set_marks(self) -> None:
         """A long tail spreads the marks out, and so does a short history."""
-        median, p90, p99 = map(self._percentile, (0.5, 0.9, 0.99))
+        median, p90, p95, p99 = map(self._percentile, (0.5, 0.9, 0.95, 0.99))
         tail = min(max(1.25, p99 / p90, (p90 / median) ** 0.8), 2.5)
         doubt = 1 + 200 / self.total
         long = max(p99 * tail**0.75 * doubt, p99 + 5)
         unheard_of = max(long * tail**1.75, 1.6 * self.longest * doubt, long + 10)
         self.marks = round(long), round(min(long * tail, (long + unheard_of) / 2)), round(unheard_of)
+        self.longish = round(max(p95, 2 * median, median + 5))
         self.median, self.unweighed = round(median), 0
 
     def _percentile(self, share: float) -> float:

@@ -11,17 +11,19 @@ from killcord.config.describe import bounds, limit_words, quiet_words
 from killcord.config.schema import Config
 from killcord.config.values import DAY_S
 from killcord.engine.engine import Engine
+from killcord.engine.records import Notice
 from killcord.engine.rules.limits import Meter
 from killcord.engine.rules.quiet_hours import Schedule
 from killcord.engine.state import State
 from killcord.engine.window import Window
+from killcord.insight.log import Filter, last_records
 from killcord.insight.unfed import unfed_bounds
 from killcord.store import enforced, sentinel
 from killcord.store.clock import Clock, boot_id
 from killcord.store.folder import StateFolder, SupervisorInfo
 from killcord.store.recovery import Recovered, recover
 from killcord.tuning.reviews import overdue
-from killcord.units import from_amount, to_usd
+from killcord.units import from_amount, moment, to_usd
 
 
 class Gauge(Struct):
@@ -121,7 +123,7 @@ def read_status(folder: StateFolder, config: Config) -> Status:
         lanes=lanes,
         bounds=bounds(config),
         unfed=unfed_bounds(found.engine, now) if last_record_at and not is_waiting else [],
-        warnings=_warnings(folder, found, supervisor, now),
+        warnings=(_why_waiting(folder) if is_waiting and not lock else []) + _warnings(folder, found, supervisor, now),
     )
 
 
@@ -141,7 +143,9 @@ def _gauges(folder: StateFolder, engine: Engine, now: float) -> list[Gauge]:
 
 
 def _gauge(meter: Meter, shared: Window | None, stepped: float, now: float) -> Gauge:
-    limit, window = meter.limit, shared or meter.window
+    limit = meter.limit
+    # The fleet's count is saved only now and then, and cannot be less than this host's.
+    window = max((shared or meter.window, meter.window), key=lambda each: each.used(now - stepped))
     used = window.used(now - stepped)
     frees = window.falls_to(min(used, meter.cap) - 1)
     return Gauge(
@@ -196,6 +200,12 @@ def _lane(name: str, state: State, now: float) -> LaneStatus:
         usd=to_usd(run.usd),
         open_runs=sum(each.lane == name and not each.process for each in state.runs.values()),
     )
+
+
+def _why_waiting(folder: StateFolder) -> list[str]:
+    """Whatever holds a start back says so in a notice."""
+    recent, _ = last_records(folder.journal, Filter(), 20)
+    return [f"At {moment(it.at)}: {it.text}" for it in recent if isinstance(it, Notice)][-1:]
 
 
 def _warnings(folder: StateFolder, found: Recovered, supervisor: SupervisorInfo | None, now: float) -> list[str]:

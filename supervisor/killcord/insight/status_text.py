@@ -86,8 +86,6 @@ def _since(status: Status) -> str:
     if info := status.supervisor:
         kind = "service" if info.service else "supervisor"
         to_start = " to start the agent" if status.state == "waiting" else ""
-        if to_start and status.quiet and status.quiet.active:
-            to_start += f"; quiet hours are {quiet_window_words(status.quiet, status.at)}"
         return f"{to_start} ({kind} pid {info.pid}, up {span(max(0, status.at - info.started_at))})"
     return f"; last record {when(status.last_record_at, status.at)}" if status.last_record_at else ""
 

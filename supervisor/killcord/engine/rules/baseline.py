@@ -13,6 +13,7 @@ from killcord.units import quantity
 _MUTE_S = 3 * 3600.0
 _ENOUGH = 3.0  # Each mark that a run passes is one piece of evidence, so one run can be enough, or three.
 _MOST_EVIDENCE = 6.0
+_STREAK = 5  # By chance, about once in three million runs.
 _ORDINARY_RUN_OUTWEIGHS = 0.2
 _UNUSUAL_RUN_WEIGHT = 0.02  # One bad night teaches little; a lasting change still becomes the baseline.
 
@@ -46,11 +47,7 @@ class Baseline(Rule):
             before, lengths.evidence = lengths.evidence, min(lengths.evidence + 1, _MOST_EVIDENCE)
             if before < _ENOUGH <= lengths.evidence or passed + 1 == len(lengths.marks):
                 others = "" if passed + 1 == len(lengths.marks) else ", and other runs have gone long too"
-                text = (
-                    f"steps per run have left their baseline: run {run.id} is at {steps:,} steps{others}. "
-                    f"A usual run takes {lengths.median:,}. See what it is doing: {self._report} --run {run.id}"
-                )
-                self._tell("baseline:steps", text, run.id, step.at)
+                self._tell_of_steps(f"run {run.id} is at {steps:,} steps{others}", lengths, run.id, step.at)
 
     def note_done(self, done: Done, run: Run | None) -> None:
         if not (done.usd or done.tokens):
@@ -76,7 +73,13 @@ class Baseline(Rule):
             passed = lengths.passed.pop(record.run, 0)
             if not passed:
                 lengths.evidence = max(0.0, lengths.evidence - _ORDINARY_RUN_OUTWEIGHS)
-            if (steps := report.actions + report.turns) and report.outcome in ("finished", "failed"):
+            if not (steps := report.actions + report.turns):
+                return
+            is_longish = lengths.extend_streak(steps, record.at - report.seconds, record.at)
+            if is_longish and lengths.streak == _STREAK and self._lengths(record.lane, record.process):
+                what = f"{_STREAK} runs in a row have each taken over {lengths.longish:,} steps"
+                self._tell_of_steps(what, lengths, record.run, record.at)
+            if report.outcome in ("finished", "failed"):
                 in_a_crowd = passed and lengths.evidence > passed + 1
                 lengths.learn(steps, _UNUSUAL_RUN_WEIGHT if in_a_crowd else 1)
                 self._find_first_mark()
@@ -89,6 +92,10 @@ class Baseline(Rule):
 
     def _find_first_mark(self) -> None:
         self._first_mark = min([each.marks[0] for each in self.memory.lengths.values()], default=1 << 62)
+
+    def _tell_of_steps(self, what: str, lengths: RunLengths, run: str, at: float) -> None:
+        usual = f"A usual run takes {lengths.median:,}. See the steps: {self._report} --run {run}"
+        self._tell("baseline:steps", f"steps per run have left their baseline: {what}. {usual}", run, at)
 
     def _tell(self, rule: str, text: str, run: str, at: float) -> None:
         if not self.state.is_muted(rule, at):
