@@ -93,11 +93,8 @@ def _turn(request: ModelRequest) -> Turn:
 def _billed(turn: Turn, response: ModelResponse) -> ModelResponse:
     usage: Any = next(filter(None, (getattr(message, "usage_metadata", None) for message in response.result)), {})
     cache = usage.get("input_token_details") or {}
-    record_usage(
-        turn,
-        usage.get("input_tokens", 0),
-        usage.get("output_tokens", 0),
-        cache.get("cache_read") or 0,
-        cache.get("cache_creation") or 0,
-    )
+    # ChatAnthropic zeroes `cache_creation` when it can split the writes by lifetime.
+    written = cache.get("cache_creation") or sum(cache.get(f"ephemeral_{it}_input_tokens") or 0 for it in ("5m", "1h"))
+    read = cache.get("cache_read") or 0
+    record_usage(turn, usage.get("input_tokens", 0), usage.get("output_tokens", 0), read, written)
     return response

@@ -1,4 +1,4 @@
-"""Where the `killcord` command starts. What a shell agent says for each action is spared the loading of click."""
+"""Where the `killcord` command starts. What is run for each action is spared the loading of click."""
 
 import os
 import sys
@@ -21,6 +21,11 @@ def main() -> None:
             status = 130
         if status is not None:
             os._exit(status)  # Its output is flushed, and tidying the interpreter would take a tenth of its time.
+    if len(sys.argv) == 3 and sys.argv[1] == "hook":
+        from killcord.hooks import gate
+
+        if hold_s := gate.HOLDS_BY_HAND_S.get(sys.argv[2]):
+            sys.exit(gate.main(sys.argv[2], hold_s, os.environ.get("KILLCORD_SOCKET", "")))
     from killcord import cli
 
     cli.main()

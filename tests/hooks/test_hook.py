@@ -53,6 +53,14 @@ def reason_for_blocking(done, client):
     return done.stderr.decode()
 
 
+def test_an_account_on_hold_locks_and_a_rate_limit_does_not(rig):
+    hooks = Hooks(rig)
+    hooks.fire({"hook_event_name": "StopFailure", "error": "rate_limit"})
+    assert hooks.call(1, "Read", {}, "text")
+    hooks.fire({"hook_event_name": "StopFailure", "error": "account_on_hold"})
+    assert hooks.process.wait(20) == 124 and rig.sentinel()["rule"].startswith("lockout")
+
+
 def test_an_allowed_call_gets_silence_and_one_past_the_cap_is_blocked(rig):
     hooks = Hooks(rig, "[[limit]]\nmax = 5\nper = '1h'\non_breach = 'deny'")
     with ThreadPoolExecutor(9) as pool:

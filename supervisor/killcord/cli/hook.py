@@ -6,8 +6,6 @@ import click
 from killcord.errors import KillcordError
 from killcord.hooks import gate
 
-# Under each client's default hook timeout, after which it would run the call.
-_HOLDS_S = {"claude": 540, "codex": 540, "gemini": 50}
 _ANSWERER_HELP = """Be {}'s hook, when you wire it by hand.
 
 Reads one event from standard input. Exits with 2 to block the call, as it always does outside `killcord run`.
@@ -24,16 +22,16 @@ def hook() -> None:
 
 def _add_answerer(client: str) -> None:
     @hook.command(client, help=_ANSWERER_HELP.format(client))
-    @click.option("--hold", type=click.FloatRange(0, 86400), default=_HOLDS_S[client], metavar="SECONDS",
+    @click.option("--hold", type=click.FloatRange(0, 86400), default=gate.HOLDS_BY_HAND_S[client], metavar="SECONDS",
                   show_default=True, help="How long a call may wait. Keep it under the hook's timeout.")  # fmt: skip
     def answer(hold: float) -> None:
         sys.exit(gate.main(client, hold, os.environ.get("KILLCORD_SOCKET", "")))
 
 
-for _client in _HOLDS_S:
+for _client in gate.HOLDS_BY_HAND_S:
     _add_answerer(_client)
 
-_client_argument = click.argument("client", type=click.Choice(list(_HOLDS_S)))
+_client_argument = click.argument("client", type=click.Choice(list(gate.HOLDS_BY_HAND_S)))
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 
 

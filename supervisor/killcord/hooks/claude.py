@@ -13,7 +13,7 @@ OTHER_CLOUDS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_COD
 
 
 def plugin_files(command: str) -> dict[str, object]:
-    others = ("PostToolUse", "PostToolUseFailure", "PermissionRequest", "Stop")
+    others = ("PostToolUse", "PostToolUseFailure", "PermissionRequest", "Stop", "StopFailure")
     hooks = hook_table(command, "PreToolUse", others, TIMEOUT_S)
     hooks["PreToolUse"][0]["hooks"][0]["onFailure"] = "block"
     return {".claude-plugin/plugin.json": {"name": "killcord"}, "hooks/hooks.json": {"hooks": hooks}}

@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 ABANDONED, UNNAMED = "*", "~"  # As in engine/sightings.py.
 REPLY_WITHIN_S = 5.0  # Beyond the hold.
 EXIT_BLOCK = 2
+HOLDS_BY_HAND_S = {"claude": 540, "codex": 540, "gemini": 50}  # After its default timeout, a client runs the call.
 _MAX_TEXT_CHARS = 1 << 14
 _MAX_RESULT_BYTES = 1 << 18
 
 _BEFORE = ("PreToolUse", "BeforeTool")
 _AFTER = ("PostToolUse", "PostToolUseFailure", "AfterTool")
 # A person has the floor. A call that waits on them, or that they declined, must not run out its `call_time`.
-_PAUSES = ("PermissionRequest", "Notification", "Stop", "AfterAgent")
+_PAUSES = ("PermissionRequest", "Notification", "Stop", "StopFailure", "AfterAgent")
 _SHELLS = ("Bash", "run_shell_command")
 # These differ between two runs of a call that achieved the same.
 _VOLATILE_FIELDS = (
@@ -185,6 +186,8 @@ def _report(event: "dict[str, Any]", path: str) -> None:
         line.send_done({"call": call}, *_outcome(event, args))
         line.reply()
         return
+    if event.get("error") == "account_on_hold":
+        line.sock.sendall(b'{"op":"observe","signal":"lockout","detail":"Claude Code says the account is on hold"}\n')
     while True:
         line.send_done({"call": ABANDONED})
         if not line.reply().get("ok"):

@@ -22,7 +22,7 @@ from killcord.text import digest
 MAX_HOLD_S = 240.0  # Node's fetch, and so most coding agents, wait 300 s for a reply to begin.
 _TIMEOUT_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout")
 _GEMINI_CLI_TIMEOUT = "60"  # It sends none.
-_LATE_ANSWER_S = 0.2
+_LATE_ANSWER_S = 2.0  # Hanging up on a busy supervisor that then allows the call would cost its whole reservation.
 _MAX_VALUE_BYTES = 1 << 20
 _WARN_AGAIN_AFTER_S = 3600.0
 _MAX_TOPICS = 1000
