@@ -76,7 +76,8 @@ def refusal(reply: dict[str, Any]) -> BaseException:
             "Carry on with other work, and ask again later with exactly the same arguments."
         )
     elif verdict == "done":
-        error = AlreadyDone(f"This was {'tried before and failed' if reply.get('error') else 'done before'}.")
+        before = f"This was {'tried before and failed' if reply.get('error') else 'done before'}."
+        error = AlreadyDone(reply.get("reason", before))
     elif verdict == "unknown" and reply.get("running"):
         error = OutcomeUnknown("Another caller is doing this now. Do not repeat it; ask again later for its result.")
     elif verdict == "unknown":

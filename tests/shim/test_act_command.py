@@ -119,6 +119,12 @@ def test_a_waiter_is_listed_and_woken_by_the_answer(rig):
     assert agent.wait(20) == 0
 
 
+def test_a_bare_wait_may_stand_anywhere(rig):
+    _, done = shell(rig, "killcord act --wait a one && killcord act b --wait two && killcord act c three --wait")
+    assert done.returncode == 0, done.stderr
+    assert [it["kind"] + it["preview"] for it in rig.records("act")] == ['a"one"', 'b"two"', 'c"three"']
+
+
 def test_observe_kills_and_locks(rig):
     _, done = shell(rig, "killcord observe lockout account suspended; touch survived")
     assert done.returncode == 124

@@ -1,6 +1,7 @@
 """The commands for shell agents. Their work is in shell.py."""
 
 import json
+import re
 from typing import Any
 
 import click
@@ -15,7 +16,12 @@ class _TakesCommand(click.Command):
         if cut == len(args) - 1 and not ctx.resilient_parsing:
             ctx.fail("there is no command after --.")
         ctx.obj = args[cut + 1 :]
-        return super().parse_args(ctx, args[:cut])
+        # What follows a bare --wait is the kind or the arguments, unless it starts like a time.
+        words = [
+            "--wait=forever" if word == "--wait" and not re.match(r"[-.\d]|forever$", following) else word
+            for word, following in zip(args[:cut], [*args[1:cut], ""], strict=False)
+        ]
+        return super().parse_args(ctx, words)
 
 
 def _seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
@@ -109,7 +115,7 @@ def done(step: int, result: str | None, **fields: Any) -> int:
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("signal", type=click.Choice(["lockout"], case_sensitive=False), metavar="lockout")
 @click.argument("words", nargs=-1, metavar="[DETAIL]")
-@click.option("--detail", help="What was seen, for the sentinel and the alert.")
+@click.option("--detail", help="What was seen, for the lock and the alert.")
 def observe(signal: str, words: tuple[str, ...], detail: str | None) -> int:
     """Report a lockout, from inside a supervised agent. It is killed and locked at once.
 

@@ -56,10 +56,13 @@ def is_watching(step: Step) -> bool:
     return step.kind in _WATCHING_TOOLS or bool(_WATCHING_ARGS.search(step.preview))
 
 
-def found_nothing(step: Step, done: Done) -> bool:
-    """Of a tool that is not known to read, less is assumed: a shell is often silent, and an API may answer `{}`."""
-    if not (done.empty or "[]" in done.preview):
-        return False
+def is_dry(step: Step, done: Done) -> bool:
+    """Whether it failed or found nothing.
+
+    Of a tool that is not known to read, less is assumed: a shell is often silent, and an API may answer `{}`.
+    """
+    if done.error or not (done.empty or "[]" in done.preview):
+        return done.error
     if role(done.kind) == "read":
         is_nothing = done.empty or bool(_WRAPPED_NOTHING.fullmatch(done.preview))
     else:

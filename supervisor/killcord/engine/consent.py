@@ -58,7 +58,8 @@ class Consent(Rule):
             self.emit(Answered(approval=step.approval, status="closed"), now)
             advice = "The request for approval expired. It was not approved; asking again makes a new request."
         else:
-            advice = f"A person rejected this{': ' + approval.reason if approval.reason else '.'} Do not ask again."
+            why = f": {approval.reason.rstrip('. ')}" * bool(approval.reason)
+            advice = f"A person rejected this{why}. Do not ask again."
         return Breach(f"approval:{approval.status}", f"{step.kind} was {approval.status}", "deny", advice)
 
     def ask_about(self, intent: Act, now: float) -> str:
@@ -77,7 +78,8 @@ class Consent(Rule):
         answer = Answered(approval=approval_id, status="approved" if approve else "rejected", reason=reason, by=by)
         if approval.status != answer.status:
             if approval.status in ("rejected", "expired"):
-                raise RequestError(f"{approval_id} is already {approval.status}, and that stands.")
+                how = "again" if approval.status == "expired" else "with other content or another key"
+                raise RequestError(f"{approval_id} is already {approval.status}, and that stands. The agent may ask {how}.")
             self.emit(answer, now)
         return approval
 

@@ -45,19 +45,16 @@ def note_step(state: State, step: Act | Turn, run: Run) -> None:
         if each.parked:
             each.parked = ""
             each.sync_pause(awake)
-    if process.refusals:
-        if is_act:
-            process.refusals.clear()
-        else:
-            process.refusals.pop("turn", None)
     if is_act:
+        process.refusals.clear()
         state.kinds[kind] = state.kinds.get(kind, 0) + 1
     else:
+        process.refusals.pop("turn", None)
         state.fed["turns"] = state.fed.get("turns", 0) + 1
     if step.source:
         state.fed[step.source] = state.fed.get(step.source, 0) + 1
     state.open[step.n] = step
-    if isinstance(step, Turn) and (step.reserve_tokens or step.reserve_usd):
+    if (step.reserve_tokens or step.reserve_usd) and isinstance(step, Turn):
         state.reserved[step.n] = step
         run.awaited[step.n] = None
     elif step.key:

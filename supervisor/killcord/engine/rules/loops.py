@@ -239,7 +239,7 @@ class Loops(Rule):
         result = crc32(done.result.encode(), done.error)
         call = memory.calls.get(_checksum(step))
         is_new = not call or self._note_answer(done, memory, call, result)
-        if done.error or answers.found_nothing(step, done):
+        if answers.is_dry(step, done):
             self._note_dry(done, memory, result)
         elif is_new and (memory.dry_kinds or memory.waits or memory.refusals):
             self._note_progress(memory)

@@ -36,7 +36,7 @@ class Outage(Rule):
         if done.turn or not run or run.process or not (step := self.state.open.get(done.id)):
             return
         tally = self._tallies.get(done.kind)
-        if done.error or answers.found_nothing(step, done):
+        if answers.is_dry(step, done):
             if tally:
                 tally.streak += 1
         elif tally:
