@@ -3,6 +3,7 @@
 Each client makes its calls one after another on core 0, with its server on core 1, and times each call. Ours is a real
 agent under `killcord run`. The peer hits four moving windows on a redis-server with a Unix socket, hiredis and
 `appendfsync everysec`. The two take turns in short rounds, so that a busy moment falls on both. Figures are medians.
+The raw socket's request is encoded beforehand; every other form encodes its own.
 """
 
 import json
@@ -22,7 +23,8 @@ def timed(call):
     call(next(numbers))
     return time.perf_counter() - began
 for name, count in map(json.loads, sys.stdin):
-    print(json.dumps(FORMS[name](count) if name == "async" else [timed(FORMS[name]) for _ in range(count)]), flush=True)
+    samples = FORMS[name](count) if name.startswith("async") else [timed(FORMS[name]) for _ in range(count)]
+    print(json.dumps(samples), flush=True)
 """
 
 OURS = """
@@ -31,33 +33,43 @@ signal.alarm(0)  # It ends with its standard input.
 raw = connect().sock
 words = " ".join(f"w{n}ord" for n in range(120_000))[: 1 << 20]
 rows = [{"id": n, "name": f"row {n}", "tags": ["a", "b"]} for n in range(200)]
-def on_socket(n):
-    raw.send(b'{"op":"act","kind":"reply"}\\n')
-    assert b"allow" in raw.recv(4096)
+ARGS = {
+    "none": lambda n: None,
+    "small": lambda n: {"to": n, "text": "Thanks, that helps."},
+    "rows": lambda n: {"batch": n, "rows": rows},
+    "text": lambda n: {"file": n, "text": words},
+}
+def on_socket(args):
+    head, _, tail = json.dumps({"op": "act", "kind": "save", "args": args("?")}).encode().partition(b'"?"')
+    def ask(n):
+        raw.sendall(b"%b%d%b\\n" % (head, n, tail) if tail else head + b"\\n")
+        assert b"allow" in raw.recv(4096)
+    return ask
+def in_task(args):
+    async def timings(count):
+        samples = []
+        for _, n in zip(range(count), numbers):
+            began = time.perf_counter()
+            await agent_shim.act_async("save", args(n))
+            samples.append(time.perf_counter() - began)
+        return samples
+    return lambda count: asyncio.run(timings(count))
+def command(args):
+    def ask(n):
+        text = json.dumps(args(n)) if args(n) else ""
+        words = ["-"] if len(text) > 100_000 else [text] * bool(text)
+        argv, given = [sys.argv[1], "act", "save", *words], text * (words == ["-"])
+        subprocess.run(argv, input=given, text=True, check=True, stdout=subprocess.DEVNULL)
+    return ask
 def step(n):
     with agent_shim.step("read", {"page": n}) as step:
         step.result = f"page {n}"
-async def in_task(count):
-    samples = []
-    for _ in range(count):
-        began = time.perf_counter()
-        await agent_shim.act_async("reply")
-        samples.append(time.perf_counter() - began)
-    return samples
-def command(*argv):
-    return lambda n: subprocess.run(argv, check=True, stdout=subprocess.DEVNULL)
-FORMS = {
-    "act": lambda n: agent_shim.act("reply"),
-    "async": lambda count: asyncio.run(in_task(count)),
-    "socket": on_socket,
-    "small": lambda n: agent_shim.act("reply", {"to": n, "text": "Thanks, that helps."}),
-    "rows": lambda n: agent_shim.act("save", {"batch": n, "rows": rows}),
-    "text": lambda n: agent_shim.act("save", {"file": n, "text": words}),
-    "step": step,
-    "once": lambda n: agent_shim.once("post", n, key=str(n), do=lambda: n),
-    "command": command(sys.argv[1], "act", "reply"),
-    "python": command(sys.executable, "-c", "pass"),
-}
+WAYS = {"act": lambda args: lambda n: agent_shim.act("save", args(n)), "async": in_task}
+WAYS |= {"socket": on_socket, "command": command}
+FORMS = {f"{way} {size}": make(args) for way, make in WAYS.items() for size, args in ARGS.items()}
+FORMS["step"] = step
+FORMS["once"] = lambda n: agent_shim.once("post", n, key=str(n), do=lambda: n)
+FORMS["python"] = lambda n: subprocess.run([sys.executable, "-c", "pass"], check=True)
 """
 
 PEER = """
@@ -69,17 +81,26 @@ def hit(n):
 FORMS = {"peer": hit}
 """
 
+WAYS = {
+    "act": "`agent_shim.act`",
+    "async": "`await agent_shim.act_async`",
+    "socket": "`act` on the raw socket",
+    "command": "`killcord act`",
+}
+SIZES = {
+    "none": ("journalled, 4 limits", 1500),
+    "small": ("small arguments, so with loop rules", 1000),
+    "rows": ("200 records (9 KB)", 100),
+    "text": ("1 MiB of text", 10),
+}
 # Each form's row, and its calls in a round.
 FORMS = {
-    "act": ("`agent_shim.act`, journalled, 4 limits", 1500),
-    "async": ("`await agent_shim.act_async`", 1000),
-    "socket": ("`act` on the raw socket", 1000),
-    "small": ("`act` with small arguments, so with loop rules", 1000),
-    "rows": ("`act` with 200 records as arguments (9 KB)", 100),
-    "text": ("`act` with 1 MiB of text", 10),
+    f"{way} {size}": (f"{how}, {what}", 4 if way == "command" else count)
+    for way, how in WAYS.items()
+    for size, (what, count) in SIZES.items()
+} | {
     "step": ("`with step`: an `act` and a `done`", 500),
     "once": ("`once`: a synced intent and a synced result", 40),
-    "command": ("`killcord act`", 6),
     "python": ("", 6),
     "peer": ("", 1000),
 }
@@ -122,14 +143,14 @@ def main():
     median = {name: percentile(times) for name, times in samples.items()}
     for name, (title, _) in FORMS.items():
         figure, times = duration(median[name]), median["peer"] / median[name]
-        if name == "act":
+        if name == "act none":
             figure += f" (p99 {duration(percentile(samples[name], 99))})"
             beside = f"`limits` on Redis, {duration(median['peer'])}: {times:.1f}x"
             row(title, figure, beside=beside, target="4x faster", met=times >= 4)
-        elif name == "command":
+        elif name.startswith("command"):
             row(title, figure, beside=f"`python -c pass`, {duration(median['python'])}")
         elif title:
-            row(title, figure, beside=f"{times:.1f}x faster than `limits`" * (name in ("async", "socket", "small")))
+            row(title, figure, beside=f"{times:.1f}x faster than `limits`" * name.endswith(("none", "small")))
 
 
 if __name__ == "__main__":

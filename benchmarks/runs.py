@@ -1,20 +1,22 @@
-"""Long runs, many runs, and replay.
+"""Long runs, many runs, replay and drill.
 
 Steps: one declared run under the real supervisor, with every ceiling set and loop detection on. A step is an `act`
 and its `done` on a raw socket. Steps 50,000 on are timed turn about with the first steps of fresh runs, so that
 noise falls on both alike.
 Open runs: the supervisor's peak resident memory. Each run has a full loop memory and a call in flight.
 Replay: the whole `killcord replay` command, start-up included, on a journal of conversations made by the real engine.
+Drill: the whole `killcord drill` command on the service preset, whose limits have 24-hour windows.
 """
 
 import itertools
 import resource
 import subprocess
+import time
 from decimal import Decimal
 
 import psutil
 
-from harness import FULL, duration, percentile, pin, row, scratch, timings
+from harness import FULL, ROOT, duration, percentile, pin, row, scratch, timings
 from killcord import protocol
 from rig import KILLCORD
 from simulation import Simulation
@@ -86,7 +88,17 @@ def replay():
             row(f"`replay`, {what}", f"{rate:,.0f} records a CPU second", target="200,000", met=rate >= 200_000)
 
 
+def drill():
+    with scratch() as rig:
+        began = time.perf_counter()
+        outcome = rig.json("drill", "-c", ROOT / "config" / "service.toml")
+        took = time.perf_counter() - began
+    measure = f"`drill` of {len(outcome['drills'])} bounds"
+    row(measure, duration(took), target="seconds", met=outcome["passed"] and took < 30)
+
+
 if __name__ == "__main__":
     replay()
+    drill()
     long_run()
     open_runs()

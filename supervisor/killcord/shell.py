@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,7 +68,8 @@ def act(
         except (agent_shim.Refused, agent_shim.Stopped) as refusal:
             return _tell(refusal, as_json, has_command=bool(command))
         if as_json or not command:
-            _print({"verdict": "allow", "id": step.id} if as_json else step.id)
+            said = json.dumps({"verdict": "allow", "id": step.id} if as_json else step.id)
+            _relay(f"{said}\n".encode(), must_finish=bool(command))
         return _run(command, step) if command else 0
 
 
@@ -133,8 +135,7 @@ def _run(command: list[str], step: agent_shim.Step) -> int:
     try:
         with subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0, close_fds=False) as process:
             while process.stdout and (chunk := process.stdout.read(65536)):
-                sys.stdout.buffer.write(chunk)
-                sys.stdout.buffer.flush()
+                _relay(chunk, must_finish=bool(step._link))
                 kept += chunk[: _OUTPUT_KEPT - len(kept)]
                 size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
     except BaseException as error:
@@ -147,6 +148,17 @@ def _run(command: list[str], step: agent_shim.Step) -> int:
     step.__exit__(None, ChildProcessError(f"status {process.returncode}: {output}"), None)
     print(f"killcord: the command failed with status {process.returncode}.", file=sys.stderr)
     return _COMMAND_FAILED
+
+
+def _relay(data: bytes, *, must_finish: bool) -> None:
+    """An approval may come days after whatever read our output has gone."""
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except OSError:
+        if not must_finish:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _run_check(check: str) -> bool | None:

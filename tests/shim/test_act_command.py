@@ -119,10 +119,17 @@ def test_a_waiter_is_listed_and_woken_by_the_answer(rig):
     assert agent.wait(20) == 0
 
 
+def test_a_keyed_result_is_recorded_though_nobody_reads_the_output_any_more(rig):
+    post = "sh -c 'read x < gone; echo url'"
+    script = f"mkfifo gone; killcord act post --key k -- {post} | (exec <&-; echo > gone); killcord act post --key k"
+    lines, done = shell(rig, script)
+    assert (lines, done.returncode) == (["url"], 4)
+
+
 def test_a_bare_wait_may_stand_anywhere(rig):
-    _, done = shell(rig, "killcord act --wait a one && killcord act b --wait two && killcord act c three --wait")
+    _, done = shell(rig, "killcord act --key k --wait a one; killcord act b --wait [2]; killcord act c three --wait")
     assert done.returncode == 0, done.stderr
-    assert [it["kind"] + it["preview"] for it in rig.records("act")] == ['a"one"', 'b"two"', 'c"three"']
+    assert [it["kind"] + it["preview"] for it in rig.records("act")] == ['a"one"', "b[2]", 'c"three"']
 
 
 def test_observe_kills_and_locks(rig):

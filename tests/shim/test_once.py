@@ -52,6 +52,17 @@ def test_only_a_definite_no_from_the_check_allows_a_retry(rig, agent, head):
     )
 
 
+def test_a_ruling_against_a_retry_reaches_the_agent_with_its_reason(rig, agent):
+    agent.run("""
+        raised(ZeroDivisionError, shim.once, "post", key="k", do=lambda: 1 / 0)
+        raised(shim.OutcomeUnknown, shim.once, "post", key="k", do=print)
+    """)
+    rig.cli("reject", rig.json("approvals")[0]["approval"], "it is out already")
+    assert (
+        "it is out already" in agent.run('print(raised(shim.AlreadyDone, shim.step("post", key="k").__enter__))').stdout
+    )
+
+
 def test_a_second_caller_neither_goes_nor_checks_while_the_first_is_at_work(agent, head):
     agent.run(
         head

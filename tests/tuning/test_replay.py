@@ -100,7 +100,7 @@ def test_the_command_replays_a_real_journal_and_changes_nothing(rig):
     rig.run("ask = connect()\nwhile True: ask(op='act', kind='post')")
     before = rig.records()
     (rig.work / "tight.toml").write_text('limit = {max = 5, per = "1h"}')
-    (rig.work / "loose.toml").write_text("")
+    (rig.work / "loose.toml").write_text("# No bounds.")
     assert rig.json("replay")["fired"][0]["reason"] == rig.sentinel()["reason"]
     assert "saved 3 of 8 actions" in rig.cli("replay", "--against", "tight.toml").stdout
     loose = rig.json("replay", "-c", "loose.toml", rig.state / "journal" / "00000001.jsonl")

@@ -16,12 +16,16 @@ class _TakesCommand(click.Command):
         if cut == len(args) - 1 and not ctx.resilient_parsing:
             ctx.fail("there is no command after --.")
         ctx.obj = args[cut + 1 :]
-        # What follows a bare --wait is the kind or the arguments, unless it starts like a time.
-        words = [
-            "--wait=forever" if word == "--wait" and not re.match(r"[-.\d]|forever$", following) else word
-            for word, following in zip(args[:cut], [*args[1:cut], ""], strict=False)
-        ]
+        words = ["--wait=forever" if self._is_bare_wait(ctx, args, at) else args[at] for at in range(cut)]
         return super().parse_args(ctx, words)
+
+    def _is_bare_wait(self, ctx: click.Context, args: list[str], at: int) -> bool:
+        """Whether --wait is followed by the kind or by JSON, which click would take for its TIME."""
+        following = "".join(args[at + 1 : at + 2])
+        if args[at] != "--wait" or re.match(r"[-.\d]|forever$", following):
+            return False
+        earlier = self.make_parser(ctx).parse_args(args[:at])[0]
+        return following.startswith(("{", "[")) or not isinstance(earlier.get("kind"), str)
 
 
 def _seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:

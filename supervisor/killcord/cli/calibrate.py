@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 import click
 
+from killcord.cli.looking import chosen_agent, past_time
 from killcord.cli.options import Target, echo_json, json_option, targeted
-from killcord.config import load, values
+from killcord.config import load
 from killcord.config.describe import ceiling_words
-from killcord.errors import ConfigError, KillcordError
+from killcord.errors import KillcordError
+from killcord.insight.terminal import table
 from killcord.units import dollars, span
 
 if TYPE_CHECKING:
@@ -26,10 +28,12 @@ _SHOWN = 12
 @json_option
 @click.option("--write", is_flag=True, help="Put the ceilings in the config, and record the old and new numbers.")
 @click.option("--factor", type=click.FloatRange(2, 3), default=3.0, help="Times the highest value. Default: 3.")
-@click.option("--since", metavar="TIME", help="Use only runs this recent, such as 30d.")
+@click.option(
+    "--since", callback=past_time, metavar="TIME", help="Use only runs since then, such as 30d or 2027-01-02."
+)
 @click.option("--exclude", multiple=True, metavar="RUN", help="Leave out a run that was not ordinary.")
 def calibrate(
-    target: Target, as_json: bool, write: bool, factor: float, since: str | None, exclude: tuple[str, ...]
+    target: Target, as_json: bool, write: bool, factor: float, since: float | None, exclude: tuple[str, ...]
 ) -> None:
     """Propose run ceilings from ten or more ordinary runs.
 
@@ -38,11 +42,7 @@ def calibrate(
     from killcord.tuning import calibration, reviews
     from killcord.tuning.journal import PastJournal
 
-    config, folder, now = target.written_config(), target.folder(), time.time()
-    try:
-        oldest = now - values.duration(since) if since else 0.0
-    except ValueError as error:
-        raise ConfigError(f"--since {since!r} {error}") from None
+    config, folder, now, oldest = target.written_config(), chosen_agent(target)[0], time.time(), since or 0.0
     looped: set[str] = set()
     found = calibration.gather(PastJournal(folder.path).batches("Reading"), config.run, oldest, exclude, looped)
     if looped:
@@ -96,14 +96,14 @@ def _show(proposals: dict[str, Proposal], weeks: list[Week], history: list[Revie
         [name, *(_amount(name, value) for value in (it.median, it.highest, it.current, it.proposed)), it.note]
         for name, it in proposals.items()
     ]
-    _table(["ceiling", "median", "highest", "now", "proposed", ""], rows)
+    click.echo("\n".join(table(rows, header=["ceiling", "median", "highest", "now", "proposed", ""])))
     rows = [
         [str(week.starting), f"{week.runs:,}"]
         + [f"{_amount(name, week.median[name])} / {_amount(name, week.highest[name])}" for name in proposals]
         for week in weeks[-_SHOWN:]
     ]
     click.echo("\nDrift (median / highest):")
-    _table(["week of", "runs", *proposals], rows)
+    click.echo("\n".join(table(rows, header=["week of", "runs", *proposals])))
     if history:
         click.echo("\nCalibrations:")
     for review in history[-_SHOWN:]:
@@ -117,9 +117,3 @@ def _amount(measure: str, value: Number | None) -> str:
     if measure == "usd":
         return dollars(Decimal(value))
     return span(float(value)) if measure.endswith("time") else f"{value:,}"
-
-
-def _table(head: list[str], rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
-    for row in (head, *rows):
-        click.echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())

@@ -2,6 +2,7 @@ import gc
 
 import click
 
+from killcord.cli.looking import chosen_agent
 from killcord.cli.options import Target, echo_json, json_option, targeted
 from killcord.config.load import load
 from killcord.errors import KillcordError
@@ -26,7 +27,7 @@ def replay(target: Target, as_json: bool, against: str | None, journal: str | No
     from killcord.tuning.replayer import Replayer
 
     config = load(against) if against else target.written_config()
-    past, replayer = PastJournal(journal or target.folder().path), Replayer(config)
+    past, replayer = PastJournal(journal or chosen_agent(target)[0].path), Replayer(config)
     gc.disable()  # Records hold no cycles, and collecting would rescan each batch many times.
     for batch in past.batches("Replaying"):
         replayer.feed(batch)

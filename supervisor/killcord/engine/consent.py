@@ -79,7 +79,9 @@ class Consent(Rule):
         if approval.status != answer.status:
             if approval.status in ("rejected", "expired"):
                 how = "again" if approval.status == "expired" else "with other content or another key"
-                raise RequestError(f"{approval_id} is already {approval.status}, and that stands. The agent may ask {how}.")
+                raise RequestError(
+                    f"{approval_id} is already {approval.status}, and that stands. The agent may ask {how}."
+                )
             self.emit(answer, now)
         return approval
 

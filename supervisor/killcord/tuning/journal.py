@@ -23,10 +23,7 @@ class PastJournal:
         else:
             self.path = path if segments(path) else os.path.join(path, "journal")
         if not segments(self.path):
-            raise KillcordError(
-                f"there is no journal at {path}: no file named like journal/00000001.jsonl. Run the agent under "
-                "killcord first, or choose another agent with -c, --name or --state-dir."
-            )
+            raise KillcordError(f"there is no journal at {path}. Start the agent with `killcord run` first.")
         self._cursor = Cursor(self.path)
 
     @property
