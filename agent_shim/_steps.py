@@ -181,12 +181,14 @@ class Step:
         if not (was_open and self.id) or self._pid != os.getpid():
             return None
         report = {"op": "done", "id": self.id, **self._spent}
-        if isinstance(error, Exception):
-            report["result"] = describe_error(error)
-        elif self.result is not _NO_RESULT:
+        if self.result is not _NO_RESULT:
             report["result"] = self.result
-        if isinstance(error, Exception) or self.error:
+        if self.error:
             report["error"] = True
+        if error is not None and not isinstance(
+            error, (GeneratorExit, SystemExit)
+        ):  # A cancelled step did not succeed.
+            report.update(result=describe_error(error), error=True)
         if error is not None and self._link:
             report["unknown"] = True
         return report

@@ -171,6 +171,15 @@ def test_the_report_says_what_was_done_and_what_was_not():
     assert [(step.kind, step.preview) for step in report.unfinished] == [("charge", '{"cents":5}')]
 
 
+def test_a_keyed_action_with_an_unknown_outcome_is_reported_as_unfinished():
+    sim = Simulation()
+    run = sim.begin()
+    sim.turn(run)
+    sim.done(sim.act("pay", 5, run, key="k"), unknown=True)
+    report = sim.engine.end(run, "failed", sim.now)
+    assert ([step.kind for step in report.unfinished], report.last_completed.turn) == (["pay"], True)
+
+
 def test_every_run_that_a_trip_cuts_off_says_why():
     sim = Simulation("limit = {max = 1, per = '1h'}")
     run = sim.begin()

@@ -210,6 +210,18 @@ def test_identical_steps_in_flight_together_are_no_loop(agent):
     """)
 
 
+def test_calls_that_keep_timing_out_are_failures(agent):
+    agent.run("""
+        @shim.guard("fetch")
+        async def fetch(page):
+            asyncio.current_task().cancel()  # As `wait_for` does.
+            await asyncio.sleep(9)
+        for page in range(4):
+            raised(asyncio.CancelledError, asyncio.run, fetch(page))
+        assert "keep failing" in raised(shim.Denied, asyncio.run, fetch(4)).reason
+    """)
+
+
 def test_an_explained_empty_answer_still_counts_as_empty(rig, agent):
     agent.run("""
         assert shim.explain_empty([0], "Stop.") == [0] and shim.explain_empty(0, "Stop.") == 0

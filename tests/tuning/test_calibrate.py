@@ -82,7 +82,7 @@ def test_runs_gathered_in_observe_only_mode_leave_out_all_that_looped(rig):
 @pytest.mark.parametrize(
     "text",
     [
-        "",
+        "# only a comment\n",
         'name = "a"  # no line end',
         "run = {turns = 1}  # inline\n",
         "run.turns = 1  # dotted\nname = 'a'\n[loops]\nenabled = true\n",

@@ -1,3 +1,5 @@
+import os
+import subprocess
 from decimal import Decimal
 
 import msgspec
@@ -107,6 +109,15 @@ def test_the_command_replays_a_real_journal_and_changes_nothing(rig):
     assert (loose["fired"], loose["newly_allowed"]) == ([], 1)
     assert "no journal at nowhere" in rig.cli("replay", "nowhere").stderr
     assert rig.records() == before
+
+
+def test_a_terminal_is_shown_a_progress_bar(rig):
+    Simulation().save(rig.state)
+    screen, terminal = os.openpty()
+    done = rig.cli("replay", rig.state, capture_output=False, stdout=subprocess.DEVNULL, stderr=terminal)
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as shown:
+        assert (done.returncode, b"100%" in shown.read(4096)) == (0, True)
 
 
 def test_steps_that_were_counted_apart_are_not_merged():

@@ -155,11 +155,16 @@ def _close(state: State, run: Run) -> None:
     del state.runs[run.id]
 
 
+def _summary(done: Done, args: str) -> StepSummary:
+    return StepSummary(done.id, done.kind or "turn", done.at, args, done.preview, done.error, done.turn)
+
+
 def report(state: State, run: Run, outcome: Outcome, breach: Breach | None, now: float) -> Report:
     if run.process:
         unfinished = [step for step in state.open.values() if step.lane == run.lane]
     else:
         unfinished = [state.open[step] for step in sorted((*run.open, *run.awaited))]
+    unfinished += [step for step in state.intents.values() if step.run == run.id and step.n not in state.open]
     cause: Breach | Report | None = breach
     if not breach and run.stopped:
         outcome, cause = "stopped", run.stopped.report
@@ -184,9 +189,7 @@ def report(state: State, run: Run, outcome: Outcome, breach: Breach | None, now:
         tokens=run.tokens,
         usd=to_usd(run.usd),
         kinds=dict(run.kinds),
-        last_completed=StepSummary(done.id, done.kind or "turn", done.at, run.last_args, done.preview, done.error)
-        if done
-        else None,
-        unfinished=[StepSummary(s.n, s.kind or "turn", s.at, s.preview) for s in listed],
+        last_completed=_summary(done, run.last_args) if done else None,
+        unfinished=[StepSummary(s.n, s.kind or "turn", s.at, s.preview, turn=type(s) is Turn) for s in listed],
         unfinished_count=len(unfinished),
     )
