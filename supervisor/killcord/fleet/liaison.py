@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from killcord.daemon.supervisor import Supervisor
 
 _LEAVING_S = 4.0
-_MUTE_S = 300.0
-_QUIET_OUTAGE_S = 2.0  # A shorter one is not worth an alert.
+_WORTH_TELLING_S = 5.0  # A shorter wait is not worth an alert.
 
 
 class Liaison:
@@ -38,7 +37,7 @@ class Liaison:
         self.keys = SharedKeys(supervisor, self.replica)
         self._reserving: dict[int, str] = {}  # Step to its claim.
         self._starts: dict[str, str | None] = {}  # Lane to the run after which it may start; None while asking.
-        self._has_joined = self._is_leaving = self._was_open = self._told_of_outage = False
+        self._is_leaving = self._was_open = self._told_of_outage = False
 
     def judge(self, ticket: Ticket) -> None:
         finishes = self.replica.group.state.finishes
@@ -181,7 +180,7 @@ class Liaison:
             return
         if self._told_of_outage:
             self._notice("fleet:back", "the fleet's store is back.")
-        self._has_joined, self._told_of_outage = True, False
+        self._told_of_outage = False
         self.keys.follow()
         self._explain_roll_call()
         if self._is_open():
@@ -193,20 +192,20 @@ class Liaison:
     def _explain_roll_call(self) -> None:
         group = self.replica.group.state
         absent = [group.members[name] for name in group.awaited.keys() & group.members.keys()]
-        if absent and group.at - group.roll_at >= _QUIET_OUTAGE_S:
+        if absent and group.at - group.roll_at > _WORTH_TELLING_S:
             hosts = ", ".join(sorted({entries.host_label(member.host) for member in absent}))
             left = span(math.ceil(max(group.awaited.values()) - group.at))
             text = f"the fleet is waiting to hear what was used by {preview(hosts)}. It goes on by itself in {left}."
-            self._notice("fleet:roll call", text)
+            self.supervisor.warn("fleet:roll call", text)
 
     def _bear_outage(self) -> None:
         """An agent that is cut off cannot hear of a lockout elsewhere, so even an idle one is stopped."""
         supervisor, replica = self.supervisor, self.replica
         lasted, allowed = time.monotonic() - replica.heard_at, replica.fleet.outage
-        is_hopeless = bool(replica.problem and replica.problem.needs_person) and not self._has_joined
+        is_hopeless = bool(replica.problem and replica.problem.needs_person) and not replica.has_joined
         if (lasted >= allowed or is_hopeless) and not (supervisor.has_children() or supervisor.service):
             supervisor.give_up(f"{replica.trouble('No agent starts without it')}.")
-        elif (lasted >= _QUIET_OUTAGE_S or is_hopeless) and not self._told_of_outage:
+        elif (lasted >= min(_WORTH_TELLING_S, allowed / 2) or is_hopeless) and not self._told_of_outage:
             self._told_of_outage = True
             waiting = f"Actions wait, and after {span(allowed)} the agent is stopped"
             outcome = waiting if supervisor.has_children() else "No agent starts until it is back"
@@ -220,12 +219,14 @@ class Liaison:
             outcome = f"So {lane.label} was stopped, and it starts again when the store is back"
             self._notice("fleet:stopped", f"{since}{self.replica.trouble(outcome)}.")
             lane.rest(0)
+            lane.kill()
         else:
             stop = Breach("fleet:outage", since + self.replica.trouble(), "stop", run=lane.run)
             self.supervisor.breaker.halt(self.ledger.engine.enforce([stop], self.ledger.now()) or stop)
 
     def _notice(self, rule: str, text: str) -> None:
-        self.ledger.engine.notice(rule, text, self.ledger.now(), mute=_MUTE_S)
+        """Never muted, or the last word that a person had could be the wrong one."""
+        self.ledger.engine.notice(rule, text, self.ledger.now(), mute=0.0)
         self.supervisor.loop.call_later(0, self.supervisor.commit)
 
 

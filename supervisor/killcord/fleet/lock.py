@@ -61,15 +61,14 @@ class SharedLock:
 
 def run_errand(ledger: Ledger, resume: Resume | None) -> dict[str, object]:
     """With no supervisor running, brings the lock into step. Returns what to add to the command's reply."""
-    loop = Loop()
-    replica = Replica(loop, ledger, lambda: loop.stop() if replica.problem else None)
+    loop, deadline = Loop(), time.monotonic() + _ERRAND_S
+    replica = Replica(loop, ledger, lambda: None)
     shared = SharedLock(replica, ledger.lock, lambda reset: ledger.resume(reset=reset))
     reply: dict[str, object] = {}
 
     def settle() -> bool:
-        if not replica.problem:
-            loop.call_later(0, lambda: replica.when_settled(loop.stop, time.monotonic() + _ERRAND_S))
-            loop.run()
+        loop.call_later(0, lambda: replica.when_settled(loop.stop, deadline))
+        loop.run()
         return replica.is_settled
 
     settle()
@@ -80,7 +79,6 @@ def run_errand(ledger: Ledger, resume: Resume | None) -> dict[str, object]:
         replica.leave()
     if not settle() and not resume:
         reply["fleet_trouble"] = replica.trouble("Run `killcord trip` on another host to stop the rest")
-    replica.save()
     if resume and not reply:
         raise RequestError(f"{replica.trouble(_UNCONFIRMED)}, then resume again.")
     return reply

@@ -45,7 +45,7 @@ class Replica:
         self.memory = memory.recall(ledger.folder, ledger.engine.config)
         self.group = Group(self.memory.state)
         self.member = os.urandom(6).hex()
-        self.is_ready = False
+        self.is_ready = self.has_joined = False
         self.problem: store.StoreError | None = None
         self.heard_at = self._asked_at = self._opened_at = time.monotonic()
         self._log = store.log_name(self.fleet)
@@ -95,7 +95,7 @@ class Replica:
 
     def when_settled(self, then: Callable[[], object], deadline: float) -> None:
         """Calls back once the store has taken everything, or cannot be expected to."""
-        if self.is_settled or (self.problem and self.problem.needs_person) or time.monotonic() > deadline:
+        if self.is_settled or (self.problem and not self.has_joined) or time.monotonic() > deadline:
             self.save()
             then()
         else:
@@ -232,7 +232,8 @@ class Replica:
             if then := self._sent.pop(entry.n)[1]:
                 answers.append((then, found))
             elif type(entry) is entries.Join:
-                self.group, self.is_ready, self.problem = group, True, None
+                self.group, self.problem = group, None
+                self.is_ready = self.has_joined = True
                 self._listen(self._wires[1])
             if state.folded % SNAPSHOT_EVERY == 0:
                 self._trim()
