@@ -1,13 +1,14 @@
-"""A fleet on one redis-server: a shared decision, how it scales with hosts, and how fast a trip spreads.
+"""A fleet on one redis-server: a shared decision, how it scales, how fast a trip spreads, and an exact cap.
 
 The store has a Unix socket and `appendfsync everysec`. A decision is `agent_shim.act` under four shared limits, beside
 four moving windows of `limits` on the same store, in alternating rounds; clients run on core 0, and the supervisor and
 the store on core 1. For scale, each host is a supervisor with one busy client. They all share this machine's cores, so
 the CPU time of a decision says more than the rate. A trip is timed from `observe` on one of eight hosts to the last
-agent's death, watched by pidfd.
+death in eight trees of three processes, watched by pidfd. The race for a cap is the tests' own.
 """
 
 import contextlib
+import functools
 import os
 import select
 import subprocess
@@ -16,16 +17,19 @@ import time
 import psutil
 
 from decision import LIMITS, OURS, PEER, SERVE, ask, start
+from fleet_race import CAP, FAULTS, race
 from harness import duration, peer, percentile, pin, row, scratch
 from redis_server import RedisServer
 from rig import KILLCORD, wait_for
 
 ACT = b'{"op":"act","kind":"reply"}\n'
+TREE = "for _ in range(2): subprocess.Popen(['sleep', '29'], start_new_session=True)\nready(); time.sleep(29)"
 
 
-def member(stack, store, group):
+def member(stack, store, group, config=LIMITS, url=None):
+    url = url or f"unix://{store.path}"
     rig = stack.enter_context(scratch())
-    rig.config(f'{LIMITS}[fleet]\nurl = "unix://{store.path}"\ngroup = "{group}"')
+    rig.config(f'{config}[fleet]\nurl = "{url}"\ngroup = "{group}"')
     return rig
 
 
@@ -50,7 +54,7 @@ def one_decision(stack, store):
 def hosts(stack, store, count):
     rigs = [member(stack, store, f"of{count}") for _ in range(count)]
     for rig in rigs:
-        rig.start("ready(); time.sleep(29)", "--service")
+        rig.spawn("run", "--service", *rig.agent(TREE))
     return rigs
 
 
@@ -59,6 +63,8 @@ def cpu(pid):
 
 
 def scale(rigs, store, total=20_000):
+    for rig in rigs:
+        rig.pid()
     sockets = {(sock := rig.connect().sock).fileno(): sock for rig in rigs}
     pids = [store.process.pid, *(rig.processes[0].pid for rig in rigs)]
     before, ready, began = list(map(cpu, pids)), select.epoll(), time.perf_counter()
@@ -75,10 +81,12 @@ def scale(rigs, store, total=20_000):
     in_store, *in_hosts = ((cpu(pid) - was) / allowed for pid, was in zip(pids, before, strict=True))
     costs = f"CPU per decision of the group: {duration(in_store)} in the store, {duration(max(in_hosts))} on each host"
     row(f"{len(rigs)} busy host{'s' * (len(rigs) > 1)}", f"{rate:,.0f} decisions/s; {costs}")
+    return in_store, max(in_hosts)
 
 
 def spread(rigs):
-    agents = [os.pidfd_open(rig.pid()) for rig in rigs]
+    roots = [psutil.Process(rig.pid()) for rig in rigs]
+    agents = [os.pidfd_open(process.pid) for root in roots for process in (root, *root.children())]
     client = rigs[0].connect()
     client.act()
     for rig in rigs:
@@ -88,6 +96,8 @@ def spread(rigs):
     for agent in agents:
         assert select.select([agent], [], [], 10)[0]
     seconds = time.perf_counter() - began
+    for agent in agents:
+        os.close(agent)
     wait_for(lambda: all(rig.sentinel() for rig in rigs))
     assert rigs[-1].connect().ask(op="resume")["was_locked"]
     return seconds
@@ -103,10 +113,17 @@ def main():
                 if count == 8:
                     times = [spread(rigs) for _ in range(10)]
                     figure = f"{duration(percentile(times))} (worst of 10: {duration(max(times))})"
-                    row("A trip on one of 8 hosts to every agent dead", figure, target="100 ms", met=max(times) <= 0.1)
-                scale(rigs, store)
+                    row("A trip on one of 8 hosts to every tree dead", figure, target="100 ms", met=max(times) <= 0.1)
+                in_store, in_host = scale(rigs, store)
+        ends = f"{1 / in_store:,.0f} decisions/s fill the store's core, and {1 / in_host:,.0f} fill each host's"
+        row("Where one store ends, at 16 hosts' costs", ends)
         size = store.client.memory_usage("killcord:of16:log", samples=0) / 2**20
         row("The log after 20,000 decisions", f"{size:.1f} MiB", target="bounded", met=size < 5)
+    for fault in FAULTS:
+        with scratch() as home, RedisServer(home.root / "redis") as store, contextlib.ExitStack() as stack:
+            allowed, journalled = race(functools.partial(member, stack, store, "race"), store, fault)
+        measure = f"8 hosts racing for {CAP:,}" + f", and the store {fault}" * (fault != "none")
+        row(measure, f"{allowed:,} allowed", target="exact", met=allowed == journalled == CAP)
 
 
 if __name__ == "__main__":

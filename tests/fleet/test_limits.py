@@ -3,12 +3,11 @@
 import json
 import shutil
 import subprocess
-import threading
 
 import pytest
 
+from fleet_race import FAULTS, race, started
 from killcord.fleet.replica import SNAPSHOT_EVERY
-from redis_server import Relay
 from rig import need, wait_for
 
 LOG = "killcord:account:log"
@@ -18,50 +17,14 @@ def cap(most, on_breach="deny", more=""):
     return f'[[limit]]\nmax = {most}\nper = "24h"\non_breach = "{on_breach}"\n{more}\n'
 
 
-def started(*rigs):
-    for rig in rigs:
-        rig.spawn("run", *rig.agent("ready(); time.sleep(29)"))
-    for rig in rigs:
-        rig.pid()
-    return [rig.connect() for rig in rigs]
-
-
 def allowed(client, kind="post", most=50):
     """How many actions pass before the first refusal."""
     return next(count for count in range(most + 1) if client.act(kind)["verdict"] != "allow")
 
 
-@pytest.mark.parametrize("fault", ["none", "comes back empty", "comes back behind", "is flushed", "is cut off"])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_eight_supervisors_racing_for_10000_admit_exactly_10000(host, store, fault):
-    relay = Relay(store.port)
-    rigs = [host(cap(10_000), url=relay.url if number < 4 else None) for number in range(8)]
-    clients, counts = started(*rigs), [0] * 8
-
-    def race(number):
-        while clients[number].act()["verdict"] == "allow":
-            counts[number] += 1
-
-    racers = [threading.Thread(target=race, args=(number,)) for number in range(8)]
-    for racer in racers:
-        racer.start()
-    wait_for(lambda: sum(counts) > 1000)
-    if fault == "comes back behind":
-        store.client.save()
-    wait_for(lambda: sum(counts) > 3000)
-    if fault.startswith("comes back"):
-        store.kill()
-        store.start()
-    elif fault == "is flushed":
-        store.client.flushall()
-    elif fault == "is cut off":
-        relay.drops_replies = True  # So that claims are granted which their senders never hear of.
-        wait_for(lambda: sum(counts) > 5000)
-        relay.cut()
-        relay.mend()
-    for racer in racers:
-        racer.join()
-    assert sum(counts) + sum(map(allowed, clients)) == 10_000
-    assert sum(len(rig.records("act")) for rig in rigs) == 10_000
+    assert race(host, store, fault) == (10_000, 10_000)
 
 
 def test_a_refused_action_charges_no_shared_limit(host):

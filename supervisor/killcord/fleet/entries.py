@@ -12,6 +12,7 @@ from killcord.engine.state import State
 KEPT_KEYS = 256
 
 Admission = Act | Turn | Begin
+Status = Literal["done", "unknown", "not done"]
 
 
 class Bounds(Struct, frozen=True):
@@ -137,7 +138,7 @@ class Spend(Entry):
 class Outcome(Entry):
     key: str = ""
     intent: str = ""
-    status: Literal["done", "unknown", "not done"] = "unknown"
+    status: Status = "unknown"
 
 
 class Lift(Entry):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -78,10 +78,11 @@ class SharedKeys:
         return is_ours and bool(key in self.ledger.engine.state.intents or self.ledger.vault.result(key))
 
     def _tell(self, key: str, token: str) -> None:
+        is_open = key in self.ledger.engine.state.intents
+        if is_open and self._told.get(token) == "unknown":
+            return  # These can pile up, and each look is a read of the disk.
         found = self.supervisor.desk.once.look_up(key)
-        status: Literal["done", "unknown", "not done"] = (
-            "done" if found else "unknown" if key in self.ledger.engine.state.intents else "not done"
-        )
+        status: entries.Status = "done" if found else "unknown" if is_open else "not done"
         if not isinstance(found, Unknown) and self._told.get(token) != status:
             self._told[token] = status
             if found:
