@@ -24,7 +24,7 @@ SNAPSHOT_EVERY = 5000
 _READ_AT_ONCE = 1000
 _RETRY_S = 0.2
 _SILENT = store.StoreError("it does not answer")
-_BELL_EVERY_S = 0.02  # Others' entries are heard within this, without a wake-up for each of them.
+_BELL_EVERY_S = 0.01  # Others' entries are heard within this, without a wake-up for each of them.
 _WORTH_RESENDING = (entries.Spend, entries.Void, entries.Outcome, entries.Lock, entries.Leave)
 
 Then = Callable[[Sequence[Breach]], None]
