@@ -1,6 +1,8 @@
 """The journal is torn, damaged, rotated and tampered with, and no budget refills."""
 
+import os
 import shutil
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -94,6 +96,16 @@ def test_rotation_and_retention_bound_the_disk_and_keep_the_counters(rig, monkey
     assert len(sizes) > 5 and sum(sizes) <= 1 << 20
     found = recover(folder, config)
     assert counted(found) == 9000 and not found.damage
+
+
+def test_retention_deletes_only_what_is_older_than_it_and_every_window(rig, monkeypatch):
+    monkeypatch.setattr(journal, "SEGMENT_BYTES", 2000)
+    written(rig, 40, 'retention = "1d"\n[[limit]]\nmax = 50\nper = "7d"')
+    oldest, old, *_ = sorted((rig.state / "journal").iterdir())
+    for path, days in ((oldest, 8), (old, 6)):
+        os.utime(path, (time.time() - days * 86400,) * 2)
+    assert rig.run("pass").returncode == 0
+    assert old.exists() and not oldest.exists()
 
 
 def test_a_journal_from_a_newer_version_is_refused_untouched(rig):

@@ -192,3 +192,18 @@ def test_a_socket_in_tmp_has_the_lock_that_keeps_systemd_tmpfiles_away(rig):
     with pytest.raises(BlockingIOError):
         fcntl.flock(runtime, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.close(runtime)
+
+
+def test_under_nohup_a_hangup_stays_ignored(rig):
+    process = rig.start(
+        "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(9)); ready(); time.sleep(29)", prefix=["nohup"]
+    )
+    process.send_signal(signal.SIGHUP)
+    process.send_signal(signal.SIGUSR1)
+    assert process.wait(20) == 9
+
+
+def test_with_its_streams_closed_no_output_reaches_the_journal(rig):
+    agent = rig.agent("print('hello'); sys.exit(connect()(op='act', kind='x')['verdict'] != 'allow')")
+    assert rig.spawn("run", *agent, prefix=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]).wait(20) == 0
+    assert len(rig.records("act")) == 1

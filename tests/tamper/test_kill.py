@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -149,6 +150,19 @@ def test_a_wedged_supervisor_is_killed_with_the_tree(rig):
     assert process.wait(25) == -signal.SIGKILL
     assert not any(map(is_alive, family(rig)))
     assert rig.sentinel()["rule"] == "supervisor:stopped responding"
+
+
+def test_with_no_descriptor_to_be_had_the_tree_dies_and_the_lock_is_readable():
+    inside(no_descriptors, ordinary=True)
+
+
+def no_descriptors(rig):
+    process = rig.start(STAY)
+    for pid in (guardian_of(process).pid, process.pid):
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, 0))
+    process.kill()
+    wait_for(lambda: not any(map(is_alive, family(rig))))
+    assert "killcord resume" in wait_for(rig.sentinel)["resume"]
 
 
 def test_a_supervisor_that_the_machine_holds_up_freezes_the_tree_and_never_locks(rig):

@@ -40,7 +40,7 @@ KILL, FREEZE, SUSPEND, THAW, STOPPING, DISMISS = range(200, 206)
 # Misses are counted, not seconds, so sleep or a paused container costs one miss however long it lasts.
 CHECK_EVERY_S = 1.5
 MISSES_ALLOWED = 3
-MISSES_ALLOWED_WHILE_BUSY = 30  # For a supervisor that waits on a slow disk or for a processor. The tree is frozen.
+MISSES_ALLOWED_WHILE_BUSY = 15  # For a supervisor that waits on a slow disk or for a processor. The tree is frozen.
 _THAW_AFTER_S = 2
 _SCAN_EVERY_S = 0.1
 

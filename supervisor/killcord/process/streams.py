@@ -39,7 +39,9 @@ class Relay:
     def catch_up(self) -> None:
         """Takes what the agent has written so far, which is a pipe's worth at most."""
         taken = 0
-        while taken < _CHUNK_BYTES and self.is_open and not self.is_paused and (more := self._carry()):
+        while taken < _CHUNK_BYTES and self.is_open and self.outlet.backlog < 2 * MAX_BACKLOG_BYTES:
+            if not (more := self._carry()):
+                break
             taken += more
         self._pause_if_full()
 

@@ -5,7 +5,7 @@ import fcntl
 import os
 import sys
 
-Identity = tuple[int, int, int]
+Identity = tuple[int, int, int]  # Inode, size, and time of the last write in nanoseconds.
 
 
 def sync(fd: int) -> None:

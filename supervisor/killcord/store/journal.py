@@ -114,13 +114,13 @@ class Journal:
 
     def retire(self, keep_s: float, max_bytes: int) -> None:
         """Deletes old files. The counters do not need them: call this just after a checkpoint."""
-        old = {path: found[1] for path, found in list(self._sealed.items()) if found and path.endswith(".jsonl")}
-        size = sum(old.values()) + SEGMENT_BYTES
+        old = {path: found for path, found in list(self._sealed.items()) if found and path.endswith(".jsonl")}
+        total = sum(size for _, size, _ in old.values()) + SEGMENT_BYTES
         doomed = []
-        for path in sorted(old):
-            if size <= max_bytes and os.path.getmtime(path) > time.time() - keep_s:
+        for path, (_, size, modified_ns) in sorted(old.items()):
+            if total <= max_bytes and modified_ns / 1e9 > time.time() - keep_s:
                 break
-            size -= old[path]
+            total -= size
             doomed.append(path)
             del self._sealed[path]
 
