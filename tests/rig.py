@@ -63,7 +63,7 @@ def need(available, why):
 def installed_client(group, program="python"):
     """The path of a program that `tests/clients/install GROUP` set up."""
     path = ROOT / ".clients" / group / ("node_modules/.bin" if group == "node" else "bin") / program
-    need(path.exists(), f"{program} is not installed; run tests/clients/install {group}")
+    need(path.exists(), f"the clients called {group} are not installed; run tests/clients/install {group}")
     return str(path)
 
 
