@@ -74,7 +74,7 @@ def decisions(rig):
     for rank in (50, 99):
         ours, usual = percentile(beside, rank), percentile(alone, rank)
         what = f"A decision beside four readers, p{rank}"
-        row(what, duration(ours), beside=f"alone: {duration(usual)}", target="no slower", met=ours < 1.25 * usual)
+        row(what, duration(ours), beside=f"alone: {duration(usual)}", target="within 25%", met=ours < 1.25 * usual)
 
 
 if __name__ == "__main__":

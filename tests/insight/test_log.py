@@ -49,7 +49,14 @@ def test_filters(ran):
     assert types("--since", "1h") == types()
 
 
-@pytest.mark.parametrize(("flags", "fix"), [(["--since", "soon"], "03:10"), (["--lane", "x"], "no [[lane]]")])
+@pytest.mark.parametrize(
+    ("flags", "fix"),
+    [
+        (["--since", "soon"], "03:10"),
+        (["--lane", "x"], "no [[lane]]"),
+        (["--since", "1h", "--until", "2h"], "is after"),
+    ],
+)
 def test_a_bad_filter_says_what_to_write(ran, flags, fix):
     done = ran.cli("log", *flags)
     assert done.returncode == 125

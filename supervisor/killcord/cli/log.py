@@ -1,11 +1,10 @@
-import math
 import sys
 from collections.abc import Sequence
 
 import click
 
 from killcord import protocol
-from killcord.cli.looking import check_lane, chosen_agent, past_time
+from killcord.cli.looking import check_lane, chosen_agent, past_time, period
 from killcord.cli.options import Target, targeted
 from killcord.engine.records import Record
 from killcord.insight import log as journal_log
@@ -43,7 +42,7 @@ def log(
     """
     folder, config = chosen_agent(target)
     check_lane(config, lane)
-    chosen = journal_log.Filter(run, lane, kinds, verdicts, since or -math.inf, until or math.inf)
+    chosen = journal_log.Filter(run, lane, kinds, verdicts, *period(since, until))
     if lines is None and not since and not run:
         lines = _BEFORE_FOLLOWING if follow else _ON_A_TERMINAL if sys.stdout.isatty() else None
 

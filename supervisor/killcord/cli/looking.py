@@ -1,5 +1,6 @@
 """What the commands that only look have in common."""
 
+import math
 import os
 import time
 
@@ -11,6 +12,7 @@ from killcord.config.schema import Config
 from killcord.errors import KillcordError
 from killcord.store import enforced, registry
 from killcord.store.folder import StateFolder
+from killcord.units import moment
 
 
 def chosen_agent(target: Target) -> tuple[StateFolder, Config]:
@@ -46,6 +48,12 @@ def past_time(ctx: click.Context, param: click.Parameter, text: str | None) -> f
         raise click.BadParameter(
             f'{text!r} is not a time. Write 2h, 03:10, yesterday, 2027-01-02 or "2027-01-02 03:10".'
         ) from None
+
+
+def period(since: float | None, until: float | None) -> tuple[float, float]:
+    if since is not None and until is not None and since > until:
+        raise click.UsageError(f"--since ({moment(since)}) is after --until ({moment(until)}). Give dates with them.")
+    return -math.inf if since is None else since, math.inf if until is None else until
 
 
 def check_lane(config: Config, lane: str | None) -> None:

@@ -1,11 +1,10 @@
 import gc
-import math
 import os
 import time
 
 import click
 
-from killcord.cli.looking import check_lane, chosen_agent, past_time, yield_to_supervisors
+from killcord.cli.looking import check_lane, chosen_agent, past_time, period, yield_to_supervisors
 from killcord.cli.options import Target, echo_json, json_option, targeted
 from killcord.store import sentinel
 
@@ -49,7 +48,8 @@ def report(
         gc.disable()  # The tally makes no cycles, and looking for them would take a tenth of the time.
         if folder.supervisor():
             yield_to_supervisors()
-        tally = Tally(folder.journal, config, Filter(lane=lane, since=since or -math.inf, until=until or math.inf))
+        start, end = period(since, until)
+        tally = Tally(folder.journal, config, Filter(lane=lane, since=start, until=end))
         tally.read()
         summary = tally.summary(time.time() if since or folder.supervisor() else None)
         if file_out:
