@@ -64,6 +64,18 @@ def test_a_call_in_flight_on_one_host_makes_the_others_wait(host):
     assert two.read()["verdict"] == "allow"
 
 
+def test_a_turn_that_the_proxy_sees_too_counts_once_and_its_reservation_is_shared(host):
+    limits = cap(1, "deny", 'count = "usd"') + cap(3, "deny", 'count = "turns"')
+    rig = host(limits)
+    agent, other = started(rig, host(limits))
+    proxy, turn = rig.connect(), agent.ask(op="turn")["id"]
+    assert proxy.ask(op="turn", source="proxy", reserve_usd=1)["id"] == turn
+    assert agent.act()["verdict"] == "allow"  # Ordered after whatever was given back.
+    assert other.ask(op="turn", hold=0)["rule"] == "reserved"
+    proxy.ask(op="done", id=turn, usd=0.1)
+    assert [other.ask(op="turn")["verdict"] for _ in range(3)] == ["allow", "allow", "deny"]
+
+
 def test_pacing_is_shared(host):
     one, two = started(*(host(cap(24, "trip")) for _ in range(2)))
     assert one.act(pace=True)["verdict"] == "allow"

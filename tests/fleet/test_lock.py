@@ -50,6 +50,12 @@ def test_a_trip_with_no_supervisor_running_locks_the_others(host):
     assert process.wait() == 124 and "enough" in running.sentinel()["reason"]
 
 
+def test_a_trip_with_no_supervisor_and_no_store_says_that_the_others_run_on(host, store):
+    store.kill()
+    done = host().cli("trip")
+    assert done.returncode == 0 and "`killcord trip` on another host" in done.stderr
+
+
 def test_a_store_that_comes_back_empty_lifts_no_lock(host, store):
     rig = host()
     rig.start(IDLE, "--service")
@@ -71,6 +77,7 @@ def test_a_host_that_is_cut_off_still_trips_and_tells_the_group_later(host, stor
     relay.cut()
     cut_off.cli("trip")
     assert cut_off.sentinel() and not is_alive(cut_off.pid())
+    wait_for(lambda: "only this host is locked" in cut_off.output())
     refused = cut_off.cli("resume")
     assert refused.returncode == 125 and "whole fleet's" in refused.stderr and cut_off.sentinel()
     relay.mend()

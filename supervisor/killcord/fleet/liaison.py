@@ -17,7 +17,7 @@ from killcord.fleet.group import NOT_YET, is_granted
 from killcord.fleet.keys import Found, SharedKeys
 from killcord.fleet.lock import SharedLock
 from killcord.fleet.replica import Replica
-from killcord.text import plain, preview
+from killcord.text import preview
 from killcord.units import span
 
 if TYPE_CHECKING:
@@ -124,6 +124,7 @@ class Liaison:
                     self.replica.post(entries.Spend.of(record, claim), self._on_spent(record))
             if type(record) is records.Trip:
                 self.lock.follow()
+                self._explain_lone_lock()
             elif type(record) in (records.Done, records.Resolved) and self.replica.group.state.intents:
                 self.keys.follow()
 
@@ -146,9 +147,7 @@ class Liaison:
         """Gives the last trip and the last bill a moment to reach the store."""
 
         def finish() -> None:
-            if not self.lock.is_shared():
-                outcome = "Only this host is locked. Run `killcord trip` on another host to stop the rest"
-                self.supervisor.console.say(plain(f"{self.replica.trouble(outcome)}."))
+            self._explain_lone_lock()
             then()
 
         if not self._is_leaving:
@@ -176,6 +175,7 @@ class Liaison:
         self.lock.follow()
         if not self.replica.is_ready:
             self._was_open = False
+            self._explain_lone_lock()
             self._bear_outage()
             return
         if self._told_of_outage:
@@ -188,6 +188,10 @@ class Liaison:
             if not self._was_open:
                 self.supervisor.loop.call_later(0, self.supervisor.advance)
         self._was_open = self._is_open()
+
+    def _explain_lone_lock(self) -> None:
+        if trouble := self.lock.trouble():
+            self.supervisor.warn("fleet:lone lock", f"only this host is locked for now, because {trouble}.")
 
     def _explain_roll_call(self) -> None:
         group = self.replica.group.state

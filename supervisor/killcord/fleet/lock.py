@@ -27,6 +27,12 @@ class SharedLock:
         own, group = self.ledger.engine.state.trip, self.replica.group.state
         return not own or own.id in group.locks or own.id in group.lifted
 
+    def trouble(self) -> str:
+        """Why this host's trip has stopped no other, if that is so."""
+        replica = self.replica
+        is_stuck = not self.is_shared() and (replica.problem or replica.has_left)
+        return replica.trouble("Run `killcord trip` on another host to stop the rest") if is_stuck else ""
+
     def follow(self) -> None:
         replica, group, memory = self.replica, self.replica.group.state, self.replica.memory
         own = self.ledger.engine.state.trip
@@ -47,7 +53,7 @@ class SharedLock:
                 return  # Not yet: the agent is still dying.
             memory.reset_at = group.reset_at
 
-    def lift(self, reset: bool, then: Callable[[bool], None], refuse: Callable[[str], None] = lambda _: None) -> None:
+    def lift(self, reset: bool, then: Callable[[bool], None], refuse: Callable[[str], None]) -> None:
         """`then` is told whether anything was locked. A lift is never sent again: each reset is a fresh budget."""
         replica, own = self.replica, self.ledger.engine.state.trip
         if not replica.is_ready:
@@ -73,12 +79,11 @@ def run_errand(ledger: Ledger, resume: Resume | None) -> dict[str, object]:
 
     settle()
     if resume:
-        shared.lift(resume.reset, lambda was_locked: reply.update(was_locked=was_locked))
+        shared.lift(resume.reset, lambda was_locked: reply.update(was_locked=was_locked), lambda _: None)
     if settle():
         shared.follow()
-        replica.leave()
-    if not settle() and not resume:
-        reply["fleet_trouble"] = replica.trouble("Run `killcord trip` on another host to stop the rest")
+    replica.leave()
+    settle()
     if resume and not reply:
         raise RequestError(f"{replica.trouble(_UNCONFIRMED)}, then resume again.")
-    return reply
+    return reply if resume else {"fleet_trouble": shared.trouble()}

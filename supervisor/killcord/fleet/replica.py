@@ -58,7 +58,7 @@ class Replica:
         self._commands: Asked = []
         self._asked: Asked = []
         self._is_unsaved = bool(unsent)
-        self._is_behind = self._is_folding = self._has_left = False
+        self._is_behind = self._is_folding = self.has_left = False
         self._answered_roll = ""
         self._connect()
 
@@ -90,7 +90,7 @@ class Replica:
         self._exchange()
 
     def leave(self) -> None:
-        self._has_left = True
+        self.has_left = True
         self.post(entries.Leave())
 
     def when_settled(self, then: Callable[[], object], deadline: float) -> None:
@@ -171,7 +171,7 @@ class Replica:
 
     def _beat(self) -> None:
         self._answered_roll = self.group.state.roll
-        if not self._has_left:
+        if not self.has_left:
             self.post(entries.Beat(roll=self._answered_roll))
 
     def _exchange(self) -> None:
