@@ -167,9 +167,10 @@ def test_rounds_of_asking_for_input_are_one_action_but_not_for_ever(rig):
     assert counts == [1] * 21 + [2]
 
 
-def test_a_missing_server_is_named(rig):
-    done = rig.cli("mcp", "--", "no-such-server")
-    assert done.returncode == 125 and "no-such-server" in done.stderr
+@pytest.mark.parametrize("args", [("--", "no-such-file"), ("-c", "no-such-file", "--", "true")])
+def test_a_missing_server_or_config_is_named(rig, args):
+    done = rig.cli("mcp", *args)
+    assert done.returncode == 125 and "no-such-file" in done.stderr
 
 
 @pytest.mark.clients

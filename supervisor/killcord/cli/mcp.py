@@ -21,6 +21,8 @@ def mcp(file: str | None, name: str | None, hold: float, server: tuple[str, ...]
     """
     from killcord.hooks.mcp import Gateway, inherited_socket
 
+    if file and not os.path.exists(file):
+        raise KillcordError(f"there is no config at {os.path.abspath(file)}. Give -c the file's full path.")
     find_socket = functools.partial(_socket_of, file, name) if file or name else functools.cache(inherited_socket)
     try:
         gateway = Gateway(list(server), find_socket, hold)
