@@ -207,3 +207,14 @@ def test_with_its_streams_closed_no_output_reaches_the_journal(rig):
     agent = rig.agent("print('hello'); sys.exit(connect()(op='act', kind='x')['verdict'] != 'allow')")
     assert rig.spawn("run", *agent, prefix=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]).wait(20) == 0
     assert len(rig.records("act")) == 1
+
+
+def test_a_keyed_action_that_is_cut_off_is_told_once(rig):
+    assert "publish was cut off" in rig.run("connect()(op='act', kind='publish', key='k')").stderr
+    assert "cut off" not in rig.run("pass").stderr
+
+
+def test_a_run_that_exits_cleanly_when_asked_to_stop_did_not_finish(rig):
+    process = rig.start("signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)); ready(); time.sleep(29)")
+    process.terminate()
+    assert process.wait(20) == 0 and rig.records("end")[0]["report"]["outcome"] == "interrupted"
