@@ -26,7 +26,10 @@ class Controls:
     def trip(self, connection: Connection, request: protocol.Trip) -> None:
         was_locked = self.ledger.engine.state.locked
         self.supervisor.breaker.halt(Breach("manual", preview(request.reason, 500)))
-        self.supervisor.when_all_gone(lambda: connection.reply({"ok": True, "was_locked": was_locked}))
+        reply: dict[str, object] = {"ok": True, "was_locked": was_locked}
+        if self.supervisor.fleet and (trouble := self.supervisor.fleet.lock.trouble()):
+            reply["fleet_trouble"] = trouble
+        self.supervisor.when_all_gone(lambda: connection.reply(reply))
 
     def resume(self, connection: Connection, request: protocol.Resume) -> None:
         self._require_person(connection, "resume")
