@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from killcord.config.schema import Alerts, Config
 from killcord.engine import records
+from killcord.engine.consent import Consent
 from killcord.engine.engine import Engine
 from killcord.engine.records import Act, Begin, Done, End, Record, Refused, Step, Stopped, Trip, Turn
+from killcord.engine.rules.silence import Silence
 from killcord.engine.sightings import Sightings
 from killcord.engine.state import State
 from killcord.engine.twins import Twins
@@ -58,6 +60,11 @@ class Result(Struct):
 
 class _SameNumbers(Engine):
     """Records keep their numbers, so that each `done` and `end` still names its step and its run."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        for hooks in (self._judge_step, self._note_step, self._note_done):  # These two have nothing to do in a replay.
+            hooks[:] = [hook for hook in hooks if not isinstance(hook.__self__, Consent | Silence)]
 
     def emit(self, record: Record, now: float) -> None:
         if not record.n:
