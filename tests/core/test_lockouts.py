@@ -200,3 +200,15 @@ def test_a_log_that_appears_late_trips_and_its_old_lines_never_trip_again(rig):
     supervisor.terminate()
     supervisor.wait()
     assert rig.run("pass").returncode == 0 and len(rig.records("trip")) == 1
+
+
+def test_trimming_a_log_brings_back_no_old_line_and_hides_no_new_one(rig):
+    rig.config(IN_FILE)
+    log = rig.work / "logs" / "bot.log"
+    log.parent.mkdir()
+    lines = [f"line {n}\n" for n in range(200)] + ["old LOCKOUT DETECTED\n", "resumed\n"]
+    log.write_text("".join(lines))
+    supervisor = rig.start()
+    log.with_suffix(".new").write_text("".join(lines[-100:]) + "new LOCKOUT DETECTED\n")
+    log.with_suffix(".new").replace(log)
+    assert supervisor.wait() == 124 and "new LOCKOUT" in rig.sentinel()["reason"]

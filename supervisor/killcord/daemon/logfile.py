@@ -8,6 +8,7 @@ from killcord.loop import Loop
 
 _CHUNK_BYTES = 256 << 10
 _MARK_BYTES = 256
+_MAX_TRIMMED_BYTES = 16 << 20
 _CONFIRM_AFTER_S = 0.05
 
 
@@ -24,6 +25,20 @@ class _OpenLog:
 
     def continues(self, offset: int, mark: bytes) -> bool:
         return os.pread(self.fd, len(mark), offset - len(mark)) == mark
+
+    def copied_from(self, old: "_OpenLog") -> int:
+        """How much of this file is old lines: an editor saved them again, or `tail` kept the last of them."""
+        size = os.fstat(self.fd).st_size
+        if os.fstat(old.fd).st_nlink:
+            return 0
+        if size > old.offset and self.continues(old.offset, old.mark):
+            return old.offset
+        if len(old.mark) == _MARK_BYTES and size != old.offset:  # Fewer bytes may well be written twice.
+            head = os.pread(self.fd, min(old.offset, _MAX_TRIMMED_BYTES), 0)
+            kept = head[: head.find(old.mark) + _MARK_BYTES] if old.mark in head else b""
+            if old.continues(old.offset, kept):
+                return len(kept)
+        return 0
 
 
 class LogFile:
@@ -68,10 +83,7 @@ class LogFile:
             return
         self.problem = ""
         if self._logs:
-            old = self._logs[-1]
-            was_replaced = not os.fstat(old.fd).st_nlink and found.st_size > old.offset
-            if was_replaced and new.continues(old.offset, old.mark):  # Saved again by an editor, old lines and all.
-                new.skip_to(old.offset)
+            new.skip_to(new.copied_from(self._logs[-1]))
         if len(self._logs) == 2:
             os.close(self._logs.pop(0).fd)
         self._logs.append(new)
