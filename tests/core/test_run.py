@@ -218,3 +218,9 @@ def test_a_run_that_exits_cleanly_when_asked_to_stop_did_not_finish(rig):
     process = rig.start("signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)); ready(); time.sleep(29)")
     process.terminate()
     assert process.wait(20) == 0 and rig.records("end")[0]["report"]["outcome"] == "interrupted"
+
+
+def test_a_prompt_on_the_command_line_is_not_stored(rig):
+    assert rig.cli("run", "--", "echo", "a private prompt").stdout == "a private prompt\n"
+    stored = [path.read_bytes() for path in rig.state.rglob("*") if path.is_file()]
+    assert stored and not any(b"private prompt" in data for data in stored)

@@ -28,7 +28,7 @@ def both(old: Config, new: Config) -> Config:
         for kind, seconds in new.run.call_time_by_kind.items()
     }
     new_lanes = {lane.name: lane.limit for lane in new.lane}
-    typed = "command" in new.flags and not old.lane
+    typed = "command" in old.flags | new.flags and not old.lane  # An old typed one was for that start alone.
     return replace(
         old,
         command=new.command if typed else old.command,

@@ -43,8 +43,17 @@ class Enforced(Struct):
         return replace(config, workdir=self.config.workdir) if "command" in config.flags else config
 
     def save(self, folder: StateFolder, *, durable: bool = True) -> None:
+        kept = replace(self, config=_without_typed_words(self.config), accepted=_without_typed_words(self.accepted))
         # Unlike msgspec, json can carry a command or a folder whose bytes are not UTF-8.
-        disk.replace(folder.file(FILE), json.dumps(msgspec.to_builtins(self)).encode(), durable=durable)
+        disk.replace(folder.file(FILE), json.dumps(msgspec.to_builtins(kept)).encode(), durable=durable)
+
+
+def _without_typed_words(config: Config) -> Config:
+    """What follows the program on a command line may be a prompt or a key, and each start brings its own."""
+    if "command" not in config.flags:
+        return config
+    program = config.command[:1]
+    return replace(config, command=program, flags=config.flags | {"command": list(program)})
 
 
 def accept(config: Config) -> Enforced:
