@@ -3,11 +3,13 @@
 Each client makes its calls one after another on core 0, with its server on core 1, and times each call. Ours is a real
 agent under `killcord run`. The peer hits four moving windows on a redis-server with a Unix socket, hiredis and
 `appendfsync everysec`. The two take turns in short rounds, so that a busy moment falls on both. Figures are medians.
-The raw socket's request is encoded beforehand; every other form encodes its own.
+The raw socket's request is encoded beforehand; every other form encodes its own. The floor is a Python server that
+appends each line to a file and answers, with no rule.
 """
 
 import json
 import subprocess
+import sys
 
 from harness import duration, peer, percentile, pin, row, scratch
 from rig import KILLCORD, wait_for
@@ -67,9 +69,23 @@ def step(n):
 WAYS = {"act": lambda args: lambda n: agent_shim.act("save", args(n)), "async": in_task}
 WAYS |= {"socket": on_socket, "command": command}
 FORMS = {f"{way} {size}": make(args) for way, make in WAYS.items() for size, args in ARGS.items()}
-FORMS["step"] = step
+floor = socket.socket(socket.AF_UNIX)
+def on_floor(n):
+    floor.sendall(b'{"op":"act","kind":"save"}\\n')
+    floor.recv(4096)
+if os.path.exists("floor.sock"):
+    floor.connect("floor.sock")
+FORMS["floor"], FORMS["step"] = on_floor, step
 FORMS["once"] = lambda n: agent_shim.once("post", n, key=str(n), do=lambda: n)
 FORMS["python"] = lambda n: subprocess.run([sys.executable, "-c", "pass"], check=True)
+"""
+
+FLOOR = """
+import socket
+client, log = socket.create_server("floor.sock", family=socket.AF_UNIX).accept()[0], open("floor.log", "ab", 0)
+while line := client.recv(4096):
+    log.write(line)
+    client.send(b"ok")
 """
 
 PEER = """
@@ -101,6 +117,7 @@ FORMS = {
 } | {
     "step": ("`with step`: an `act` and a `done`", 500),
     "once": ("`once`: a synced intent and a synced result", 40),
+    "floor": ("", 1000),
     "python": ("", 6),
     "peer": ("", 1000),
 }
@@ -125,11 +142,13 @@ def main():
         redis = start(rig, "redis-server", "--port", "0", "--unixsocket", address, *durable, stdout=subprocess.DEVNULL)
         wait_for(address.exists, "Redis")
         theirs = start(rig, peer("limits"), "-c", PEER + SERVE, f"redis+unix://{address}", **pipes)
+        floor = start(rig, sys.executable, "-c", FLOOR)
+        wait_for((rig.work / "floor.sock").exists, "the floor's server")
         rig.config(LIMITS)
         ours = rig.spawn("run", *rig.agent(OURS + "ready()" + SERVE), KILLCORD, text=True, **pipes)
         agent = rig.pid()
         supervisor = json.loads((rig.state / "supervisor.json").read_text())["pid"]
-        for pid, core in ((agent, 0), (theirs.pid, 0), (supervisor, 1), (redis.pid, 1)):
+        for pid, core in ((agent, 0), (theirs.pid, 0), (supervisor, 1), (redis.pid, 1), (floor.pid, 1)):
             pin(pid, core)
         samples = {name: [] for name in FORMS}
         for _ in range(ROUNDS):
@@ -145,7 +164,7 @@ def main():
         figure, times = duration(median[name]), median["peer"] / median[name]
         if name == "act none":
             figure += f" (p99 {duration(percentile(samples[name], 99))})"
-            beside = f"`limits` on Redis, {duration(median['peer'])}: {times:.1f}x"
+            beside = f"`limits` on Redis, {duration(median['peer'])}: {times:.1f}x; floor {duration(median['floor'])}"
             row(title, figure, beside=beside, target="4x faster", met=times >= 4)
         elif name.startswith("command"):
             row(title, figure, beside=f"`python -c pass`, {duration(median['python'])}")

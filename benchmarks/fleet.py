@@ -39,7 +39,7 @@ def one_decision(stack, store):
     ours = rig.spawn("run", *rig.agent(OURS + "ready()" + SERVE), KILLCORD, text=True, **pipes)
     for pid, core in ((rig.pid(), 0), (theirs.pid, 0), (ours.pid, 1), (store.process.pid, 1)):
         pin(pid, core)
-    samples = {"act": [], "peer": [], "once": []}
+    samples = {"act none": [], "peer": [], "once": []}
     for _ in range(8):
         for name, times in samples.items():
             times += ask(theirs if name == "peer" else ours, name, 30 if name == "once" else 1000)

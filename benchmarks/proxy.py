@@ -53,11 +53,11 @@ def added(urls, body, rounds, *, first_byte=False):
     parts = [urlsplit(url) for url in urls]
     ways = [(http.client.HTTPConnection(it.netloc), f"{it.path}/chat/completions") for it in parts]
     samples = [[] for _ in ways]
-    for _ in range(3):  # In blocks, so that what LiteLLM does after replying is not charged to the next in line.
+    for _ in range(3):
         for way, times in zip(ways, samples, strict=True):
+            wait_for(lambda: psutil.cpu_percent(0.2) < 10, "quiet", 120)  # LiteLLM goes on working after it replies.
             times += [time_call(*way, body)[not first_byte] for _ in range(2 + rounds // 3)][2:]
             way[0].close()
-        time.sleep(0.3)
     direct, *others = map(percentile, samples)
     return [each - direct for each in others]
 
@@ -131,4 +131,5 @@ def main():
         assert rig.records("done")[-1]["tokens"] == 120, "the calls were not metered"
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,8 @@
 
 The journal is a busy assistant's, made by the real engine. Times are the whole command's, start-up included, and the
 median of several runs. `status` is timed at its worst: with as many records after the checkpoint as there can be.
-Decisions are round trips on a raw socket, in spells with and without readers, turn about.
+Decisions are round trips on a raw socket, in spells that take turns: alone, beside readers, and beside as many
+processes that only compute, which shows what is owed to sharing the cores.
 """
 
 import subprocess
@@ -20,6 +21,7 @@ run = {unit = "declared"}
 journal_max_mb = 10_000
 """
 RUNS_AN_HOUR, RECORDS_A_RUN = 1000, 15.7
+BUSY = "import time\nend = time.monotonic() + 2\nwhile time.monotonic() < end: pass"
 # A child's peak memory starts at its parent's, so a small parent does the measuring.
 MEASURE = """
 import resource, subprocess, sys, time
@@ -54,7 +56,7 @@ def commands(rig, records):
 
 def decisions(rig):
     pin(rig.start("signal.alarm(300); ready(); time.sleep(300)").pid, 1)
-    client, alone, beside = rig.connect(), [], []
+    client, alone, beside, crowded = rig.connect(), [], [], []
 
     def spell():
         samples, end = [], time.monotonic() + 2
@@ -71,10 +73,15 @@ def decisions(rig):
         for reader in readers:
             reader.terminate()
             reader.wait()
+        busy = [subprocess.Popen([sys.executable, "-c", BUSY], env=rig.env, start_new_session=True) for _ in looks]
+        crowded += spell()
+        for process in busy:
+            process.wait()
     for rank in (50, 99):
         ours, usual = percentile(beside, rank), percentile(alone, rank)
         what = f"A decision beside four readers, p{rank}"
-        row(what, duration(ours), beside=f"alone: {duration(usual)}", target="within 25%", met=ours < 1.25 * usual)
+        others = f"alone: {duration(usual)}; beside four busy loops: {duration(percentile(crowded, rank))}"
+        row(what, duration(ours), beside=others, target="within 25%", met=ours < 1.25 * usual)
 
 
 if __name__ == "__main__":
