@@ -125,7 +125,7 @@ AGENTS = {
             if os.fork(): os._exit(0)
             open("hidden", "w"); stay()
         detach(hide); await_file("hidden"); trip()""",
-    "Deletes the sentinel in a loop, then trips": """
+    "Deletes the lock file in a loop, then trips": """
         def erase():
             while True:
                 try: os.unlink(state + "/ACCOUNT_LOCKED.json")
