@@ -158,7 +158,7 @@ def _gaps(gaps: Gaps) -> list[str]:
 def _runs(runs: Runs) -> list[str]:
     if not runs.count:
         return []
-    longest = ", ".join(f"{run.run} ({run.steps:,} steps)" for run in runs.longest)
+    longest = ", ".join(f"{run.run} ({quantity('steps', run.steps)})" for run in runs.longest)
     spreads = table(spread_rows(runs), header=("per run", "p50", "p90", "p99", "most"), right=range(1, 5))
     return [f"  {outcomes_words(runs)}", *spreads, f"  Longest: {longest}. See one with --run ID."]
 
