@@ -4,10 +4,12 @@ import os
 import signal
 import subprocess
 import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from killcord.daemon.logfile import LogFile
 from rig import is_alive, need, wait_for
 
 RULE = '[[lockout]]\nmatch = "LOCKOUT DETECTED"\n'
@@ -212,3 +214,17 @@ def test_trimming_a_log_brings_back_no_old_line_and_hides_no_new_one(rig):
     log.with_suffix(".new").write_text("".join(lines[-100:]) + "new LOCKOUT DETECTED\n")
     log.with_suffix(".new").replace(log)
     assert supervisor.wait() == 124 and "new LOCKOUT" in rig.sentinel()["reason"]
+
+
+def test_an_append_that_is_just_landing_is_no_rewrite_however_often_it_is_looked_at(tmp_path, monkeypatch):
+    path, fed = tmp_path / "bot.log", []
+    path.write_text("an old LOCKOUT DETECTED\n")
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    log = LogFile(Mock(), str(path), Mock(feed=fed.append))
+    os.utime(path, (1, 2))  # Linux moves the time before the size.
+    log.poll()
+    log.poll()
+    append(path, "a new line\n")
+    log.poll()
+    log.close()
+    assert fed == [b"a new line\n"]

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 
 from killcord.daemon.lockouts import Scanner
 from killcord.loop import Loop
@@ -18,6 +19,7 @@ class _OpenLog:
         self.offset = 0
         self.mark = b""  # The bytes just before `offset`. If they change, the file was rewritten.
         self.modified = self.suspected = 0
+        self.confirm_at = 0.0
 
     def skip_to(self, offset: int) -> None:
         self.offset, self.modified = offset, os.fstat(self.fd).st_mtime_ns
@@ -97,8 +99,9 @@ class LogFile:
                 log.modified = found.st_mtime_ns
                 return False
             if log.suspected != found.st_mtime_ns:
-                log.suspected = found.st_mtime_ns
+                log.suspected, log.confirm_at = found.st_mtime_ns, time.monotonic() + _CONFIRM_AFTER_S
                 self.loop.call_later(_CONFIRM_AFTER_S, self.poll)
+            if time.monotonic() < log.confirm_at:
                 return False
         if found.st_size <= log.offset or not log.continues(log.offset, log.mark):
             self.scanner.feed(b"")
