@@ -339,3 +339,16 @@ def test_many_conversations_that_are_each_refused_once_do_not_trip_the_server():
 def test_a_shell_that_prints_an_empty_list_has_found_nothing():
     sim = Simulation()
     assert [sim.call("Bash", f"curl usage?day={n}", []) for n in range(10)][-1] == "deny"
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "verdicts"),
+    [
+        ("listen", "CancelledError: ", {"allow"}),
+        ("receive", "TimeoutError: timed out", {"allow"}),
+        ("fetch", "TimeoutError: timed out", {"allow", "deny"}),
+    ],
+)
+def test_a_long_poll_that_runs_out_is_a_wait_and_a_call_that_hangs_is_not(kind, error, verdicts):
+    sim = Simulation()
+    assert {sim.call(kind, "inbox", error, error=True, seconds=30) for _ in range(5)} == verdicts

@@ -56,6 +56,11 @@ def is_watching(step: Step) -> bool:
     return step.kind in _WATCHING_TOOLS or bool(_WATCHING_ARGS.search(step.preview))
 
 
+def is_long_poll(done: Done) -> bool:
+    """Whether a slow failure may be a wait that ran out, or that its caller gave up."""
+    return is_named_as_poll(done.kind) or done.preview.startswith('"CancelledError')
+
+
 def is_dry(step: Step, done: Done) -> bool:
     """Whether it failed or found nothing.
 

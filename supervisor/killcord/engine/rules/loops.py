@@ -227,7 +227,8 @@ class Loops(Rule):
         if not run:
             return
         memory = run.loops
-        if done.turn or done.error or done.seconds < SHORTEST_PAUSE_S:  # Only a slow success may be a long poll.
+        is_wait = done.seconds >= SHORTEST_PAUSE_S and not done.turn
+        if not is_wait or (done.error and not (answers.is_long_poll(done) or self.is_listed(done.kind))):
             awake, busy_at = done.at - self.state.stepped - self.state.slept, memory.busy_at + done.seconds
             memory.busy_at = busy_at if busy_at < awake else awake
         if done.kind not in memory.answering:
