@@ -281,7 +281,7 @@ class Engine:
         if breach.effect == "stop" and breach.run:
             fatal = self._stop(breach, now)
         if not fatal:
-            refused.counted = refusals.is_counted(self.state, refused, terms.since)
+            refused.counted = refusals.is_counted(self.state, refused, terms.since, now)
             fatal = refusals.judge(self.state, refused)
         reply = Refusal("stop" if breach.effect == "stop" else "deny", breach.advice, breach.rule.partition(":")[0])
         refused.verdict = "trip" if fatal and fatal.effect == "trip" else reply.verdict

@@ -7,6 +7,7 @@ from killcord.engine.verdicts import Breach
 MAX_IN_A_ROW = 20
 MAX_ON_STOPPED_RUN = 10
 _INVITE_A_RETRY = ("fleet", "pace", "reserved")  # Their advice is to try again later.
+_LATER_S = 0.25
 
 
 def _is_its_own_affair(run: Run, refused: Refused) -> bool:
@@ -24,11 +25,11 @@ def _streak(state: State, refused: Refused) -> tuple[Run, str]:
     return state.runs[state.processes[run.lane]], refused.op
 
 
-def is_counted(state: State, refused: Refused, since: float) -> bool:
+def is_counted(state: State, refused: Refused, since: float, now: float) -> bool:
     """Only a request sent after the last counted refusal reached the agent adds to a streak."""
-    if refused.rule in _INVITE_A_RETRY:
-        return False
     run, streak = _streak(state, refused)
+    if refused.rule in _INVITE_A_RETRY:
+        return run.refused_at <= since and now < run.refused_at + _LATER_S
     return streak not in run.refusals or since >= run.refused_at
 
 
@@ -45,7 +46,7 @@ def judge(state: State, refused: Refused) -> Breach | None:
 
 
 def note(state: State, refused: Refused) -> None:
-    if refused.counted and refused.run in state.runs:
+    if (refused.counted or refused.rule in _INVITE_A_RETRY) and refused.run in state.runs:
         run, streak = _streak(state, refused)
-        run.refusals[streak] = run.refusals.get(streak, 0) + 1
+        run.refusals[streak] = run.refusals.get(streak, 0) + refused.counted
         run.refused_at = refused.at
