@@ -18,7 +18,7 @@ from killcord.proxy.plan import Door, Plan, Route
 from killcord.proxy.wiring import _redirect, is_wanted
 from metered import ROOMY, fetch, request_for
 from model_server import ModelServer, Reply
-from rig import need
+from rig import need, wait_for
 
 SHOW = 'print(os.environ["OPENAI_BASE_URL"])'
 
@@ -208,3 +208,18 @@ def test_the_users_http_proxy_carries_the_upstream_leg_only(rig, model_server, p
             proxy.shutdown()
     assert (done.returncode, len(server.calls)) == (0, 1), done.stderr
     assert [it.startswith(b"CONNECT") and b"Basic bWU6cHc=" in it for it in proxy.asked] == [True] * tunnels
+
+
+def test_a_key_from_dotenv_never_goes_to_the_provider_that_the_client_uses(rig):
+    (rig.work / ".env").write_text("ANTHROPIC_BASE_URL=https://gateway.invalid\nANTHROPIC_API_KEY=dummy-gateway-key\n")
+    (rig.work / "claude").write_text('#!/bin/sh\necho "$ANTHROPIC_BASE_URL" >url.new; mv url.new url; exec sleep 29\n')
+    (rig.work / "claude").chmod(0o755)
+    rig.config(ROOMY)
+    with socket.socket() as nowhere:
+        nowhere.bind(("127.0.0.1", 0))
+        rig.env["HTTPS_PROXY"] = f"http://127.0.0.1:{nowhere.getsockname()[1]}"
+        rig.spawn("run", "--", "./claude")
+        wait_for((rig.work / "url").exists)
+        url = (rig.work / "url").read_text().strip() + "/v1/models"
+        assert b"is set in .env" in fetch(url, headers={"x-api-key": "dummy-gateway-key"}).data
+        assert b"no answer from https://api.anthropic.com" in fetch(url, headers={"x-api-key": "dummy-own-key"}).data

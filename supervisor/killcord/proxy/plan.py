@@ -8,6 +8,7 @@ from killcord.config.schema import Config
 class Route(Struct):
     origin: str = ""  # Scheme, host and port.
     problem: str = ""  # Why nothing may be sent this way.
+    only_with: list[str] | None = None  # If set, the problem concerns only calls that carry one of these keys.
 
 
 class Door(Struct):

@@ -59,7 +59,7 @@ class Proxy:
             return self._quote(request.query)
         if not (parts and door and (route := door.routes.get(parts[2]))):
             raise Refused("this proxy serves only its own agent. Use the base URL in the agent's environment.", 403)
-        if route.problem:
+        if route.problem and (route.only_with is None or _carries(request, route.only_with)):
             raise Refused(route.problem)
         target, path = parts[3] or "/", request.path
         if route.origin == "https://api.anthropic.com" and target.startswith("/messages"):
@@ -148,6 +148,11 @@ class Proxy:
             raise Refused("token counts must be whole numbers, 0 or more.") from None
         body = msgspec.json.encode({"usd": cost.usd, "estimated": not cost.is_listed})
         return web.Response(body=body, content_type="application/json")
+
+
+def _carries(request: web.BaseRequest, keys: list[str]) -> bool:
+    sent = (*request.headers.values(), *request.query.values())
+    return any(value.removeprefix("Bearer ") in keys for value in sent)
 
 
 async def _read(request: web.BaseRequest) -> bytes:

@@ -72,8 +72,8 @@ def _redirect(launch: Launch, url: str) -> dict[str, Route]:
     chosen |= {name: chosen[older] for name, older in _OLDER_NAMES.items() if older in chosen and name not in chosen}
     chosen |= {ROUTE + name: upstream for name, upstream in own_upstreams(launch).items()}
     in_dotenv = read_dotenv(os.path.join(launch.cwd, ".env"))
-    if (client := find(launch.argv)) and client[0] != "codex":  # Its own wiring knows whether it reads that file.
-        in_dotenv.pop(client_named(client[0]).VARIABLE, None)
+    client = find(launch.argv)
+    clients_own = client and client[0] != "codex" and client_named(client[0]).VARIABLE
     for name, upstream in (BASE_URLS | chosen).items():
         if not upstream:
             continue
@@ -90,11 +90,18 @@ def _redirect(launch: Launch, url: str) -> dict[str, Route]:
                 f"{name} is set in .env but not in killcord's environment, so it is unclear where its calls "
                 f"should go. Export {name} before `killcord run`."
             )
-        if route.problem:
+            if name == clients_own:  # The client's wiring knows whether it reads that file, but its tools may too.
+                route.only_with = [key for each, key in in_dotenv.items() if _is_key_beside(name, each)]
+        if route.problem and route.only_with is None:
             launch.notes.append(f"WARNING: the proxy will refuse some calls. {route.problem}")
         env[name] = f"{url.replace('://', f'://{login}')}/{name.lower()}{rest}"
     env[METERED_VARIABLE] = url
     return routes
+
+
+def _is_key_beside(base_url: str, variable: str) -> bool:
+    providers = tuple(base_url.split("_")[:-2])  # GOOGLE_GEMINI_BASE_URL goes with GOOGLE_API_KEY, for one.
+    return variable.startswith(providers) and variable.endswith(("_KEY", "_TOKEN"))
 
 
 def _notes(config: Config, launch: Launch) -> list[str]:
