@@ -57,3 +57,14 @@ def test_an_edit_made_while_stopped_needs_no_reload(rig):
     rig.run(COUNT)
     rig.config(cap(5))
     assert rig.run(COUNT).stdout == "2\n"
+
+
+def test_lanes_added_while_a_typed_command_ran_wait_for_a_reload(rig):
+    supervisor = rig.start()
+    rig.config('[[lane]]\nname = "a"\ncommand = ["echo", "in a lane"]')
+    supervisor.terminate()
+    supervisor.wait()
+    refused = rig.cli("run")
+    assert refused.returncode == 125 and "To accept them: killcord reload" in refused.stderr
+    assert rig.cli("reload").returncode == 0
+    assert rig.cli("run").stdout == "in a lane\n"

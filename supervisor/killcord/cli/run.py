@@ -60,8 +60,11 @@ def run(target: Target, service: bool, **options: Any) -> None:
         control.follow_fleet(folder, config)  # A person may have lifted the lock on another host.
     from killcord.daemon.supervisor import Supervisor
 
+    in_force = enforced.choose(folder, config)
+    if not in_force.config.lanes[0].command:
+        raise ConfigError(f"the config gained lanes while the agent ran. To accept them: {folder.command('reload')}")
     # Straight out: a thread that is stuck on a disk or a reader must not hold up the exit.
-    os._exit(Supervisor(folder, enforced.choose(folder, config), service=service).run())
+    os._exit(Supervisor(folder, in_force, service=service).run())
 
 
 def as_settings(options: dict[str, Any]) -> dict[str, Any]:

@@ -39,8 +39,10 @@ class Enforced(Struct):
 
     def reread(self) -> Config:
         """The file as it is now, with the flags of the last start."""
-        config = load.load(self.watched, self.config.flags)
-        return replace(config, workdir=self.config.workdir) if "command" in config.flags else config
+        old = self.config
+        new = load.load(self.watched, {name: value for name, value in old.flags.items() if name != "command"})
+        is_typed = "command" in old.flags and not new.lane
+        return replace(new, command=old.command, workdir=old.workdir, flags=old.flags) if is_typed else new
 
     def save(self, folder: StateFolder, *, durable: bool = True) -> None:
         kept = replace(self, config=_without_typed_words(self.config), accepted=_without_typed_words(self.accepted))
