@@ -19,16 +19,14 @@ _KEEP_TRYING = "--keep-trying"
 _KEEP_TRYING_S = 6 * 3600.0
 
 
-def deliver(folder: StateFolder, parent: int, *, wait: bool) -> list[Runner]:
+def deliver(folder: StateFolder, parent: int) -> list[Runner]:
     """Returns the errands that are still owed."""
     if not (known := enforced.read(folder)):
         return []
     try:
-        turn = outbox.take_turn(folder, wait=wait)
+        turn = outbox.take_turn(folder)
     except OSError:  # With no room for an outbox, the alert that says so must still go.
         turn = os.open(os.devnull, os.O_RDONLY)
-    if turn is None:
-        return []
     try:
         # Not asyncio.run, which would wait for a thread that is stuck on the network.
         return asyncio.new_event_loop().run_until_complete(Courier(folder, known.config).run(parent))
@@ -51,7 +49,7 @@ def keep_trying(folder: StateFolder) -> None:
             pause = min(60.0, 2 * pause)
             if not any(queue.alerts for queue in outbox.load(folder).queues.values()):
                 return
-        elif owed := list(filter(is_passing, deliver(folder, os.getppid(), wait=True))):
+        elif owed := list(filter(is_passing, deliver(folder, os.getppid()))):
             pause = max(min(60.0, 2 * pause), *(it.failure.retry_in for it in owed if it.failure), 0)
         else:
             return
@@ -62,7 +60,7 @@ def main(state_dir: str, *flags: str) -> None:
     if _KEEP_TRYING in flags:
         return keep_trying(folder)
     signal.signal(signal.SIGTERM, lambda *_: None)  # A service manager sends it to all, just as there is news.
-    owed = deliver(folder, os.getppid(), wait=True)
+    owed = deliver(folder, os.getppid())
     if any(map(is_passing, owed)):
         null = subprocess.DEVNULL
         argv = [*sys.orig_argv, _KEEP_TRYING]

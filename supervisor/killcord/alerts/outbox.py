@@ -82,16 +82,18 @@ def _path(folder: StateFolder, name: str) -> str:
     return folder.file("alerts", name)
 
 
-def take_turn(folder: StateFolder, *, wait: bool) -> int | None:
+def take_turn(folder: StateFolder) -> int:
     """One process at a time works on an outbox. The lock is on its folder, so it needs no room on the disk."""
-    return lock(_path(folder, "."), os.O_RDONLY, wait=wait)
+    fd = os.open(_path(folder, "."), os.O_RDONLY)
+    fcntl.flock(fd, fcntl.LOCK_EX)
+    return fd
 
 
-def lock(path: str, flags: int = os.O_RDONLY | os.O_CREAT, *, wait: bool = False) -> int | None:
+def lock(path: str) -> int | None:
     """A descriptor that holds the lock until it is closed, or None if another process has it."""
-    fd = os.open(path, flags, 0o600)
+    fd = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(fd)
         return None

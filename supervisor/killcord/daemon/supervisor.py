@@ -49,7 +49,6 @@ if TYPE_CHECKING:
 TICK_S = 1.0
 SYNC_WITHIN_S = 0.05
 MAX_DISK_STALL_S = 30.0
-_REST_GRACE_S = 3.0
 _ROUTINE = (records.Act, records.Turn, records.Reserve, records.Done)
 
 

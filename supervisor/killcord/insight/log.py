@@ -31,6 +31,7 @@ _VERDICT_OF: dict[type[Record], str] = {
 }
 _COLOURS = {"deny": "yellow", "stop": "red", "trip": "red", "wait": "cyan", "pending": "cyan", "notice": "yellow"}
 _MTIME_SLACK_S = 60
+_FOLLOW_EVERY_S = 0.1
 
 
 def verdict_of(record: Record) -> str:
@@ -103,10 +104,10 @@ def last_records(journal: str, chosen: Filter, count: int) -> tuple[list[Record]
     return found[max(0, len(found) - count) :], end or Cursor(journal)
 
 
-def follow(cursor: Cursor, every_s: float = 0.1) -> Iterator[list[Record]]:
+def follow(cursor: Cursor) -> Iterator[list[Record]]:
     while True:
         yield from cursor.batches()
-        time.sleep(every_s)
+        time.sleep(_FOLLOW_EVERY_S)
 
 
 def lines(found: Iterable[Record]) -> list[str]:

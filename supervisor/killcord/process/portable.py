@@ -10,7 +10,7 @@ import contextlib
 import os
 import select
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 import psutil
 
@@ -19,8 +19,8 @@ from killcord.process.tree import MARKER, Tree
 
 
 class PortableTree(Tree):
-    def __init__(self, root: int, token: str, cgroup: str = "", spare: Container[int] = (), brand: int = 0) -> None:
-        super().__init__(root, cgroup, spare)
+    def __init__(self, root: int, token: str, cgroup: str = "", brand: int = 0) -> None:
+        super().__init__(root, cgroup)
         self.token, self.brand = token, brand
         self.known: dict[int, psutil.Process] = {}  # These objects notice a reused pid.
         self.leaders: set[int] = set()

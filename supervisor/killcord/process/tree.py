@@ -80,8 +80,9 @@ def guardians_above(pid: int) -> set[int]:
 class Tree:
     """Everything below `root`, which is a subreaper, so nothing that the agent starts can leave."""
 
-    def __init__(self, root: int, cgroup: str = "", spare: Container[int] = ()) -> None:
-        self.root, self.cgroup, self.spare = root, cgroup, spare
+    def __init__(self, root: int, cgroup: str = "") -> None:
+        self.root, self.cgroup = root, cgroup
+        self.spare: Container[int] = ()  # Children of `root` that are not the agent's.
 
     def members(self) -> Iterator[int]:
         """Parents first. Each one's children are listed before it is given out, and so before it can be killed."""
@@ -132,12 +133,12 @@ class Tree:
         return f"{pid} ({read_proc(f'{pid}/comm').decode(errors='replace').strip()})"
 
 
-def open_tree(root: int, token: str, cgroup: str, *, exact: bool, spare: Container[int] = ()) -> Tree:
+def open_tree(root: int, token: str, cgroup: str, *, exact: bool) -> Tree:
     if exact:
-        return Tree(root, cgroup, spare)
+        return Tree(root, cgroup)
     from killcord.process.portable import PortableTree
 
-    return PortableTree(root, token, cgroup, spare)
+    return PortableTree(root, token, cgroup)
 
 
 def make_cgroup(token: str) -> str:
