@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from killcord import protocol
-from killcord.config.schema import Config, matches
 from killcord.daemon.connection import Connection
 from killcord.daemon.controls import Controls
 from killcord.daemon.once import Once
 from killcord.engine import records, runs
+from killcord.engine.consent import needs_approval
 from killcord.engine.verdicts import REHEARSED, Allow, Breach, Hold, Pending, Refusal, Terms, Unknown
 from killcord.errors import RequestError
 from killcord.loop import Timer
-from killcord.patterns import matcher
-from killcord.text import digest, fingerprint, preview, strings_in
+from killcord.text import digest, fingerprint, preview
 
 if TYPE_CHECKING:
     from killcord.daemon.supervisor import Supervisor
@@ -39,18 +38,6 @@ class Ticket(msgspec.Struct, eq=False):
     timer: Timer | None = None
     awaits_event: bool = False
     is_away: bool = False  # The fleet is being asked.
-
-
-def needs_approval(config: Config, request: protocol.Act) -> bool:
-    for rule in config.approval.rules:
-        if rule.kind and not matches(rule.kind, request.kind):
-            continue
-        if not rule.match:
-            return True
-        for text in map(str.encode, strings_in(request.args)):
-            if matcher(rule.match)(text) and not (rule.unless and matcher(rule.unless)(text)):
-                return True
-    return False
 
 
 def _is_empty(result: object) -> bool:
@@ -106,7 +93,7 @@ class Desk:
         approval = self.ledger.engine.config.approval
         is_past = request.source == "proxy" and connection.is_outsider
         if (approval.kind or approval.match or approval.rule) and not is_past:
-            terms.needs_approval = needs_approval(self.ledger.engine.config, request)
+            terms.needs_approval = needs_approval(approval, request.kind, request.args)
         self.judge(Ticket(connection, request, step, terms))
 
     def turn(self, connection: Connection, request: protocol.Turn) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from killcord.config.schema import Lockout
 from killcord.loop import Loop, Timer
-from killcord.patterns import matcher
+from killcord.patterns import first_match, matcher
 
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)|[()][0-~]|[0-9=>M])")
 _LONGEST_LINE = 32 << 10  # Of a longer one, this much is carried from each piece to the next.
@@ -46,8 +46,7 @@ class Scanner:
         if b"\x1b" in text:
             text = _ESCAPE.sub(b"", text)
         for rule in self.rules() if text else ():
-            search = matcher(rule.match)
-            for line in text.split(b"\n") if search(text) else ():
-                if line and search(line) and not (rule.unless and matcher(rule.unless)(line)):
-                    self.on_match(rule, line.decode(errors="replace").strip())
-                    break
+            if not matcher(rule.match)(text):
+                continue
+            if line := first_match(rule.match, rule.unless, filter(None, text.split(b"\n"))):
+                self.on_match(rule, line.decode(errors="replace").strip())

@@ -2,13 +2,23 @@
 
 from collections.abc import Callable, Iterator
 
-from killcord.config.schema import Config
+from killcord.config.schema import Approvals, Config, matches
 from killcord.engine.records import Act, Adopted, Answered, Asked, Done, Record, Resolved, Step
 from killcord.engine.rules import Rule
 from killcord.engine.state import Approval, Run, State
 from killcord.engine.verdicts import Breach, Pending, Terms, Unknown
 from killcord.errors import RequestError
-from killcord.text import digest
+from killcord.patterns import first_match
+from killcord.text import digest, strings_in
+
+
+def needs_approval(approvals: Approvals, kind: str, args: object) -> bool:
+    for rule in approvals.rules:
+        if rule.kind and not matches(rule.kind, kind):
+            continue
+        if not rule.match or first_match(rule.match, rule.unless, map(str.encode, strings_in(args))) is not None:
+            return True
+    return False
 
 
 def _subject(step: Step | Asked, retry: bool) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from killcord import protocol
 from killcord.config.schema import Config
-from killcord.daemon.desk import needs_approval
+from killcord.engine.consent import needs_approval
 from killcord.errors import RequestError
 from killcord.proxy.apis import Api, ToolCall
 from killcord.proxy.bills import Bill, Bills
@@ -105,7 +105,7 @@ class Meter:
         kind = _name(call.name) or "unnamed"
         act = protocol.Act(kind, _fit(call.args), self._run, source="proxy", call=_name(call.id))
         step: int = (await self._ask(act))["id"]
-        if step and needs_approval(self.books.config, act):
+        if step and needs_approval(self.books.config.approval, kind, act.args):
             text = (
                 f"{kind} needs approval, but RAN WITHOUT IT: only the proxy saw the call, and that is too late to "
                 "stop it. Have the agent ask through hooks, `killcord mcp` or the shim."

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from killcord.patterns import matcher
+from killcord.patterns import first_match
 
 _ALPHABET = string.ascii_letters + string.digits + " " + string.punctuation
 _CLASSES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w", "NOT_DIGIT": r"\D", "NOT_SPACE": r"\S", "NOT_WORD": r"\W"}
@@ -22,10 +22,8 @@ def kind_matching(globs: tuple[str, ...], otherwise: str) -> str:
 
 def line_matching(match: str, unless: str, given: Iterable[str]) -> str | None:
     """One of the given lines if any will do, else one made from the pattern."""
-    for line in (*given, *_guesses(match)):
-        if matcher(match)(line.encode()) and not (unless and matcher(unless)(line.encode())):
-            return line
-    return None
+    line = first_match(match, unless, map(str.encode, (*given, *_guesses(match))))
+    return None if line is None else line.decode()
 
 
 def _guesses(pattern: str) -> Iterator[str]:
