@@ -4,8 +4,6 @@ from killcord.config.schema import Ceilings, Config, Limit, QuietHours
 from killcord.config.values import WEEKDAYS
 from killcord.units import quantity, span, to_amount
 
-COUNTED_CEILINGS = ("turns", "actions", "tokens", "usd")
-
 _EFFECTS = {
     "trip": "kill and lock",
     "wait": "hold until it is allowed",
@@ -38,8 +36,7 @@ def quiet_words(hours: QuietHours) -> str:
 
 
 def ceiling_words(run: Ceilings) -> list[str]:
-    counted = ((count, getattr(run, count)) for count in COUNTED_CEILINGS)
-    words = [quantity(count, to_amount(count, value)) for count, value in counted if value is not None]
+    words = [quantity(count, to_amount(count, value)) for count, value in run.counted.items()]
     words += [span(run.time)] if run.time else []
     words += [f"{span(run.call_time)} a call"] if run.call_time else []
     return words + [f"{span(seconds)} a call of kind {kind}" for kind, seconds in run.call_time_by_kind.items()]
@@ -56,10 +53,9 @@ def bounds(config: Config) -> list[str]:
         unless = f" but not /{lockout.unless}/" if lockout.unless else ""
         source = lockout.file or "the agent's output"
         lines.append(f"lockout when {source} shows /{lockout.match}/{unless}: {_EFFECTS[lockout.on_breach]}")
-    declared = config.run.unit == "declared"
-    usual = "stop" if declared else "trip"
+    usual = config.run.usual_effect
     if ceilings := ceiling_words(config.run):
-        unit = "each declared run" if declared else "each start of the agent"
+        unit = "each declared run" if config.run.unit == "declared" else "each start of the agent"
         lines.append(f"{unit}: at most {', '.join(ceilings)}, then {_EFFECTS[config.run.on_breach or usual]}")
     loops = config.loops
     if loops.enabled:

@@ -4,8 +4,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from killcord.config.describe import COUNTED_CEILINGS
-from killcord.config.schema import Config
+from killcord.config.schema import COUNTED_CEILINGS, Config
 
 T = TypeVar("T")
 

@@ -23,6 +23,9 @@ Command = Annotated[tuple[str, ...], values.command]
 
 Count = Literal["actions", "turns", "tokens", "usd", "runs", "stopped_runs", "crashes"]
 SPEND = ("tokens", "usd")
+METERED = ("turns", *SPEND)  # What model calls count.
+MISHAPS = ("stopped_runs", "crashes")  # These have no kind, concern one host, and start afresh at any resume.
+COUNTED_CEILINGS = ("turns", "actions", *SPEND)
 
 DERIVED = object()
 
@@ -59,7 +62,7 @@ class Limit(Table, frozen=True):
             raise ValueError(f"max = {self.max} is not a whole number of {self.count}. {fix}")
         if self.max == 0 and self.on_breach in ("wait", "pause"):
             raise ValueError('max = 0 never has room, so waiting would not end. Use on_breach = "deny".')
-        if self.kind and self.count in ("stopped_runs", "crashes"):
+        if self.kind and self.count in MISHAPS:
             raise ValueError(f"{self.count} have no kind. Remove `kind`.")
 
     def compare(self, written: Mapping[str, object]) -> None:
@@ -104,6 +107,16 @@ class Ceilings(Table, frozen=True):
     call_time_by_kind: dict[str, Duration] = {}
     grace: Duration | None = None
     on_breach: Literal["trip", "stop", "warn"] | None = None
+
+    @property
+    def counted(self) -> dict[str, int | Decimal]:
+        """Those that are set, leaving out the ones on time."""
+        return {count: cap for count in COUNTED_CEILINGS if (cap := getattr(self, count)) is not None}
+
+    @property
+    def usual_effect(self) -> str:
+        """Of a ceiling or a loop with no `on_breach`."""
+        return "stop" if self.unit == "declared" else "trip"
 
 
 class Loops(Table, frozen=True):
@@ -241,6 +254,10 @@ class Config(Table, frozen=True):
         replaced = {limit.count for limit in self.limit if not limit.kind and limit.on_breach != "warn"}
         in_lanes = (limit for lane in self.lane for limit in lane.limit)
         return (*self.limit, *in_lanes, *(limit for limit in BUILT_IN_LIMITS if limit.count not in replaced))
+
+    @property
+    def bounds_model_calls(self) -> bool:
+        return any(limit.count in METERED for limit in self.limits) or any(it in METERED for it in self.run.counted)
 
     @property
     def secret_files(self) -> tuple[str, ...]:

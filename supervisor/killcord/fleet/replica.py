@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from killcord.config.schema import Config
+from killcord.config.schema import MISHAPS, Config
 from killcord.engine.verdicts import Breach
 from killcord.fleet import entries, memory, mending, store
 from killcord.fleet.entries import Bounds, Entry
@@ -33,7 +33,7 @@ Asked = list[tuple[Command, Callable[[Any], None] | None]]
 
 def shared_bounds(config: Config) -> Bounds:
     """A lane's own limits, crashes and stopped runs concern one host."""
-    limits = (limit for limit in config.limits if not limit.lane and limit.count not in ("crashes", "stopped_runs"))
+    limits = (limit for limit in config.limits if not limit.lane and limit.count not in MISHAPS)
     return Bounds(tuple(limits), config.run.unit)
 
 

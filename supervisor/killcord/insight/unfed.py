@@ -2,7 +2,7 @@
 
 import os
 
-from killcord.config.describe import COUNTED_CEILINGS, limit_words, quiet_words
+from killcord.config.describe import limit_words, quiet_words
 from killcord.config.schema import matches
 from killcord.engine.engine import Engine
 
@@ -43,9 +43,8 @@ def unfed_bounds(engine: Engine, now: float) -> list[str]:
             why = missing_kinds(limit.kind) if limit.count == "actions" else missing.get(limit.count)
             unmatched = limit.kind and limit.count != "actions" and not meter.window.charges
             found[f"limit of {limit_words(limit)}"] = why or ("nothing of that kind was seen" if unmatched else None)
-    for count in COUNTED_CEILINGS:
-        if getattr(config.run, count) is not None:
-            found[f"ceiling on {count}"] = missing.get("runs") or missing.get(count)
+    for count in config.run.counted:
+        found[f"ceiling on {count}"] = missing.get("runs") or missing.get(count)
     if config.run.time:
         found["ceiling on time"] = missing.get("runs")
     if "turns" in missing:

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from killcord.config.describe import limit_words
-from killcord.config.schema import Config
+from killcord.config.schema import MISHAPS, Config
 from killcord.engine import records
 from killcord.engine.records import Record
 from killcord.engine.rules.limits import Limits, Meter
@@ -120,7 +120,7 @@ class Usage:
             else:
                 amounts = [1] * len(charges)
             track.charge([each.at - self._stepped for each in charges], amounts, self._start, end)
-            if isinstance(last, records.Resume) and (last.reset or count in ("stopped_runs", "crashes")):
+            if isinstance(last, records.Resume) and (last.reset or count in MISHAPS):
                 track.clear()
         if isinstance(last, records.Clock):
             self._stepped += last.step

@@ -33,16 +33,11 @@ _OLDER_NAMES = {"OPENAI_BASE_URL": "OPENAI_API_BASE", "ANTHROPIC_BASE_URL": "ANT
 # Switches that send a client to a cloud's own endpoint, and the variable that brings it back, if there is one.
 _DETOURS = dict.fromkeys(OTHER_CLOUDS, "") | {"GOOGLE_GENAI_USE_VERTEXAI": "GOOGLE_VERTEX_BASE_URL"}
 _URL = re.compile(r"(?i)(https?)://([^/?#\s]*@)?([\w.:\[\]-]+)([/?#]\S*|)")
-_METERED = ("turns", "tokens", "usd")
 _HOST = "127.0.0.1"
 
 
 def is_wanted(config: Config) -> bool:
-    if config.proxy is not None:
-        return config.proxy
-    return any(it.count in _METERED for it in config.limits) or any(
-        getattr(config.run, count) is not None for count in _METERED
-    )
+    return config.bounds_model_calls if config.proxy is None else config.proxy
 
 
 def wire(config: Config, launches: dict[str, Launch], runtime: Runtime) -> Sidecar | None:

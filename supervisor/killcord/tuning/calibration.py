@@ -9,8 +9,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from killcord.config.describe import COUNTED_CEILINGS
-from killcord.config.schema import BUILT_IN_LIMITS, Ceilings, Config, Loops, matches
+from killcord.config.schema import BUILT_IN_LIMITS, COUNTED_CEILINGS, Ceilings, Config, Loops, matches
 from killcord.engine.records import Done, End, Notice, Record, Step
 from killcord.tuning.replayer import Replayer
 

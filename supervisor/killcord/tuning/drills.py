@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct, field
 
-from killcord.config.describe import COUNTED_CEILINGS, limit_words, quiet_words
+from killcord.config.describe import limit_words, quiet_words
 from killcord.config.schema import SPEND, ApprovalRule, Config, Limit, Lockout, QuietHours
 from killcord.engine.rules.loops import POLLS
 from killcord.tuning.samples import kind_matching, line_matching
@@ -142,15 +142,13 @@ def _lockout(lockout: Lockout, lines: Sequence[str]) -> Drill:
 
 def _in_a_run(config: Config, bound: str, child: str, rule: str, plan: Plan, ceiling: dict[str, Any]) -> Drill:
     plan.declared = config.run.unit == "declared"
-    effect = config.run.on_breach or ("stop" if plan.declared else "trip")
+    effect = config.run.on_breach or config.run.usual_effect
     run = _chosen(unit=config.run.unit, on_breach=config.run.on_breach) | ceiling
     return Drill(bound, child, rule, effect, plan, {"run": run})
 
 
 def _counted_ceilings(config: Config) -> Iterator[Drill]:
-    for count in COUNTED_CEILINGS:
-        if (real := getattr(config.run, count)) is None:
-            continue
+    for count, real in config.run.counted.items():
         cap, plan = real if count in SPEND else min(real, _LONGEST_FLOOD), Plan("flood")
         bound = f"ceiling of {quantity(count, to_amount(count, real))} a run"
         child = "floods" if count == "actions" else "refines a draft for ever"
@@ -194,7 +192,7 @@ def _loops(config: Config) -> Iterator[Drill]:
         cases.append((f"loops: polling {glob}", "polls for ever", "repeat", plan, table | {"polling": [glob]}))
     for bound, child, name, plan, settings in cases:
         plan.declared = declared
-        effect = loops.on_breach or ("stop" if declared else "trip")
+        effect = loops.on_breach or config.run.usual_effect
         yield Drill(bound, child, f"loop:{name}", effect, plan, {"loops": settings})
 
 

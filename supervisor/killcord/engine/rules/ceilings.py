@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from killcord.config.describe import COUNTED_CEILINGS
-from killcord.config.schema import SPEND, Config
+from killcord.config.schema import METERED, SPEND, Config
 from killcord.engine.records import Act, Done, Step
 from killcord.engine.rules import Rule
 from killcord.engine.rules.spend import RESERVED, reserved_by
@@ -28,11 +27,10 @@ def effect_on(run: Run, chosen: Effect | None) -> Effect:
 class Ceilings(Rule):
     def __init__(self, config: Config, state: State) -> None:
         super().__init__(config, state)
-        chosen = ((count, getattr(config.run, count)) for count in COUNTED_CEILINGS)
-        self.caps = {count: to_amount(count, value) for count, value in chosen if value is not None}
+        self.caps = {count: to_amount(count, value) for count, value in config.run.counted.items()}
         self.on_actions, self.on_turns, self.on_spend = (
             [(count, cap) for count, cap in self.caps.items() if count in counts]
-            for counts in (("actions",), ("turns", *SPEND), SPEND)
+            for counts in (("actions",), METERED, SPEND)
         )
 
     def in_force(self) -> bool:

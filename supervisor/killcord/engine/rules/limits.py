@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 
 from killcord.config.describe import limit_scope, limit_words
-from killcord.config.schema import SPEND, Config, Limit, matches
+from killcord.config.schema import MISHAPS, SPEND, Config, Limit, matches
 from killcord.engine.records import Act, Begin, Crash, Done, Record, Resume, Step, Stopped, Trip
 from killcord.engine.rules import Rule
 from killcord.engine.rules.pacing import Pacer
@@ -117,7 +117,7 @@ class Limits(Rule):
             if count == "runs":
                 if is_run and meter.covers(begin.name, begin.lane):
                     yield from self._judge(meter, 1, now)
-            elif count in ("stopped_runs", "crashes"):
+            elif count in MISHAPS:
                 if meter.covers(None, begin.lane) and (is_run if count == "stopped_runs" else begin.process):
                     yield from self._judge(meter, 0, now)
             elif is_run and meter.limit.on_breach == "pause" and meter.covers(None, begin.lane):
@@ -210,7 +210,7 @@ class Limits(Rule):
                 if meter.key == record.window or (record.window and meter.window.used(steady) >= meter.cap):
                     meter.window.tripped_until = steady + meter.limit.per
         elif isinstance(record, Resume):
-            for meter in self.meters if record.reset else self.counting("stopped_runs", "crashes"):
+            for meter in self.meters if record.reset else self.counting(*MISHAPS):
                 meter.window.clear()
 
     def _charge(self, record: Record) -> None:

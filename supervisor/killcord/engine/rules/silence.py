@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from killcord.config.schema import SPEND, Config
+from killcord.config.schema import Config
 from killcord.engine.records import Act, Step
 from killcord.engine.rules import Rule
 from killcord.engine.state import Run, State
@@ -30,9 +30,7 @@ class Silence(Rule):
 
     def __init__(self, config: Config, state: State) -> None:
         super().__init__(config, state)
-        counts = ("turns", *SPEND)
-        limited = any(limit.count in counts for limit in config.limits)
-        self._needs_traffic = limited or any(getattr(config.run, count) is not None for count in counts)
+        self._needs_traffic = config.bounds_model_calls
         self._missed = 0
 
     def judge_step(self, step: Step, run: Run, now: float) -> Sequence[Breach]:
