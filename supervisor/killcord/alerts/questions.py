@@ -84,7 +84,7 @@ def open_questions(folder: StateFolder, config: Config) -> dict[str, Question]:
     engine = recover(folder, config).engine
     engine.consent.expire(Clock().now(engine))
     return {
-        name: Question(it.asked, it.status, it.reason, None if it.asked.retry else it.expires + engine.state.stepped)
+        name: Question(it.asked, it.status, it.reason, engine.state.expires_at(it))
         for name, it in engine.state.approvals.items()
     }
 

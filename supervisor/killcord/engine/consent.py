@@ -45,7 +45,7 @@ class Consent(Rule):
                 return Unknown()
             if not question or question.status != "approved":
                 question_id = self.ask_about(intent, now)
-                self._park(run, question_id, now)
+                self.park(run, question_id, now)
                 return Unknown(question_id)
             if intent.args == step.args and intent.kind == step.kind:
                 step.approval = question.asked.approval
@@ -60,7 +60,7 @@ class Consent(Rule):
             approval = self._ask(step, now, retry=False)
         step.approval = approval.asked.approval
         if approval.status == "pending":
-            self._park(run, step.approval, now)
+            self.park(run, step.approval, now)
             return Pending(step.approval)
         if approval.status == "approved":
             return None
@@ -115,7 +115,7 @@ class Consent(Rule):
         self.emit(asked, now)
         return self.state.approvals[approval_id]
 
-    def _park(self, run: Run, approval_id: str, now: float) -> None:
+    def park(self, run: Run, approval_id: str, now: float) -> None:
         """A run that polls for an answer is waiting for a person, until it does something else."""
         for each in self.state.with_process(run):
             each.parked = approval_id

@@ -181,7 +181,7 @@ class Engine:
         if not (run := self.state.runs.get(run_id)):
             raise RequestError(f"no open run is called {run_id!r}. Send one `end` for each `begin`.")
         if run.process:
-            for inner in [each for each in self.state.runs.values() if each.lane == run.lane and not each.process]:
+            for inner in self.state.declared_runs(run.lane):
                 # Nobody ends an implicit run, so one that is open at a clean exit was not cut off.
                 self.end(inner.id, outcome if inner.implicit or outcome == "tripped" else "interrupted", now)
         report = runs.report(self.state, run, outcome, None, now)

@@ -141,7 +141,7 @@ def _close(state: State, run: Run) -> None:
             del state.open[step]
             state.forgotten = max(state.forgotten, step)
     if run.process:
-        for inner in [each for each in state.runs.values() if each.lane == run.lane and not each.process]:
+        for inner in state.declared_runs(run.lane):
             _close(state, inner)
         for step in [n for n, each in state.open.items() if each.lane == run.lane and each.key]:
             del state.open[step]

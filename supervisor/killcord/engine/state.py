@@ -100,6 +100,13 @@ class State(Struct):
     def is_muted(self, rule: str, now: float) -> bool:
         return self.muted.get(rule, 0.0) > now - self.stepped
 
+    def expires_at(self, approval: Approval) -> float | None:
+        """In wall time. An unknown outcome is never given up on."""
+        return None if approval.asked.retry else approval.expires + self.stepped
+
+    def declared_runs(self, lane: str) -> list[Run]:
+        return [run for run in self.runs.values() if run.lane == lane and not run.process]
+
     def with_process(self, run: Run) -> Iterator[Run]:
         """The run, then the start of the agent that it is part of."""
         yield run

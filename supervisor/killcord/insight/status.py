@@ -177,8 +177,7 @@ def _next_quiet(config: Config, now: float) -> QuietWindow | None:
 def _waiting(state: State, now: float) -> list[Waiting]:
     waiting = []
     for approval in state.approvals.values():
-        asked = approval.asked
-        expires_at = None if asked.retry else approval.expires + state.stepped
+        asked, expires_at = approval.asked, state.expires_at(approval)
         if approval.status == "pending" and (expires_at is None or expires_at > now):
             waiting.append(
                 Waiting(asked.approval, asked.kind, asked.preview, asked.lane, asked.retry, asked.at, expires_at)
@@ -198,7 +197,7 @@ def _lane(name: str, state: State, now: float) -> LaneStatus:
         turns=run.turns,
         tokens=run.tokens,
         usd=to_usd(run.usd),
-        open_runs=sum(each.lane == name and not each.process for each in state.runs.values()),
+        open_runs=len(state.declared_runs(name)),
     )
 
 

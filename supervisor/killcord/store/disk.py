@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import sys
+from io import BufferedReader
 
 Identity = tuple[int, int, int]  # Inode, size, and time of the last write in nanoseconds.
 
@@ -40,10 +41,15 @@ def replace(path: str, data: bytes, *, durable: bool = True) -> None:
         sync_paths(os.path.dirname(path))
 
 
+def open_to_read(path: str) -> BufferedReader:
+    """Does not hang on a pipe that was left in the file's place."""
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
 def read(path: str) -> bytes | None:
     """None if there is no such file."""
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        with open_to_read(path) as file:
             return file.read() or b""
     except (FileNotFoundError, NotADirectoryError):
         return None

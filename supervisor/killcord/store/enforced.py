@@ -15,8 +15,6 @@ from killcord.store import disk
 from killcord.store.folder import StateFolder
 from killcord.text import digest
 
-FILE = "enforced.json"
-
 
 class Enforced(Struct):
     config: Config
@@ -47,7 +45,7 @@ class Enforced(Struct):
     def save(self, folder: StateFolder, *, durable: bool = True) -> None:
         kept = replace(self, config=_without_typed_words(self.config), accepted=_without_typed_words(self.accepted))
         # Unlike msgspec, json can carry a command or a folder whose bytes are not UTF-8.
-        disk.replace(folder.file(FILE), json.dumps(msgspec.to_builtins(kept)).encode(), durable=durable)
+        disk.replace(folder.enforced, json.dumps(msgspec.to_builtins(kept)).encode(), durable=durable)
 
 
 def _without_typed_words(config: Config) -> Config:
@@ -64,13 +62,13 @@ def accept(config: Config) -> Enforced:
 
 def read(folder: StateFolder) -> Enforced | None:
     try:
-        data = disk.read(folder.file(FILE))
+        data = disk.read(folder.enforced)
         return msgspec.convert(json.loads(data), Enforced) if data else None
     except OSError as error:
-        raise KillcordError(f"cannot read {folder.file(FILE)}: {error.strerror}. Run this as its owner.") from None
+        raise KillcordError(f"cannot read {folder.enforced}: {error.strerror}. Run this as its owner.") from None
     except (ValueError, RecursionError):
         raise KillcordError(
-            f"{folder.file(FILE)} is damaged. Check that your config is as you want it, then delete that file."
+            f"{folder.enforced} is damaged. Check that your config is as you want it, then delete that file."
         ) from None
 
 

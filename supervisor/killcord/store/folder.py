@@ -28,6 +28,7 @@ class StateFolder:
         self.path = path
         self.journal = self.file("journal")
         self.checkpoint = self.file("checkpoint.json")
+        self.enforced = self.file("enforced.json")
         self.running = self.file(sentinel.RUNNING)
         self.info_file = self.file("supervisor.json")
         self._lock = -1

@@ -16,7 +16,6 @@ from killcord.errors import KillcordError, RequestError
 from killcord.protocol import Answer
 from killcord.store import disk, sentinel
 from killcord.store.clock import Clock, boot_id
-from killcord.store.enforced import FILE as ENFORCED_FILE
 from killcord.store.enforced import Enforced
 from killcord.store.folder import StateFolder
 from killcord.store.journal import CHECKPOINT_RECORDS, Defer, Journal, TamperedError
@@ -75,8 +74,8 @@ class Ledger:
 
     def save_enforced(self) -> None:
         self.enforced.save(self.folder, durable=False)
-        self.seal(path := self.folder.file(ENFORCED_FILE))
-        self._sync_later(path)
+        self.seal(self.folder.enforced)
+        self._sync_later(self.folder.enforced)
 
     def seal(self, path: str) -> None:
         """From now on, a change to this file is tampering."""

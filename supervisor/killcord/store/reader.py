@@ -7,6 +7,7 @@ import msgspec
 
 from killcord.engine.records import FORMAT_VERSION, AnyRecord, Header, Record
 from killcord.errors import KillcordError
+from killcord.store import disk
 
 _decoder = msgspec.json.Decoder(AnyRecord)
 
@@ -49,7 +50,7 @@ class Cursor:
                 self.segment, self.offset = segment, 0
             path = segment_path(self.journal, segment)
             try:
-                with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+                with disk.open_to_read(path) as file:
                     file.seek(self.offset)
                     data = file.read()
             except FileNotFoundError:  # Retention took it.

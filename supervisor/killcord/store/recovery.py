@@ -67,7 +67,7 @@ def _load_checkpoint(folder: StateFolder) -> tuple[State, Cursor, str]:
             raise ValueError("its checksum is wrong")
         state = msgspec.json.decode(checkpoint.state, type=State)
     except (ValueError, RecursionError):
-        was_used = data is not None or os.path.exists(folder.file("enforced.json"))
+        was_used = data is not None or os.path.exists(folder.enforced)
         lost = was_used and not any(Cursor(folder.journal).batches())
         return State(), Cursor(folder.journal), "the journal and its checkpoint are gone" if lost else ""
     path = segment_path(folder.journal, checkpoint.segment)

@@ -196,9 +196,7 @@ class Replayer:
             if record.lane not in self._cut_lanes and (breach := engine.crash(record.lane, record.status, record.at)):
                 self._halt(breach, record.at)
         elif isinstance(record, records.Asked) and (run := state.runs.get(record.run)):
-            for each in state.with_process(run):  # It waited for a person until its next step.
-                each.parked = record.approval
-                each.sync_pause(state.awake(record.at))
+            engine.consent.park(run, record.approval, record.at)
         elif isinstance(record, _CARRIED_OVER) or (isinstance(record, records.Resume) and record.reset):
             engine.apply(record)
             self._look_at = 0.0  # The clock may have moved.
