@@ -10,6 +10,7 @@ import click
 
 from killcord import protocol
 from killcord.cli.options import Target, echo_json, json_option, targeted
+from killcord.config.load import DEFAULT_FILE
 from killcord.errors import KillcordError
 from killcord.store import enforced, registry
 from killcord.store.folder import StateFolder
@@ -35,7 +36,7 @@ def approvals(target: Target, as_json: bool, request_id: str | None) -> None:
     if request_id:
         found = [_find(target, request_id)]
     else:
-        found = list(_questions(target, everywhere=not os.path.exists("killcord.toml")))
+        found = list(_questions(target, everywhere=not os.path.exists(DEFAULT_FILE)))
     if as_json:
         from killcord.alerts.questions import as_facts
 
@@ -109,14 +110,14 @@ def _find(target: Target, typed: str) -> Found:
 def _questions(target: Target, *, everywhere: bool, holding: str = "") -> Iterator[Found]:
     from killcord.alerts.questions import open_questions
 
-    if everywhere and not (target.file or target.name or target.state_dir):
+    if everywhere and not target.is_given:
         # Likeliest first: reading an agent's state is the slow part.
         agents = sorted(
             registry.agents(), key=lambda it: not os.path.exists(it[0].file("approvals", f"{holding}.json"))
         )
         for folder, known in agents:
             yield from ((folder, known.config.name, it) for it in open_questions(folder, known.config).values())
-        if not os.path.exists("killcord.toml"):  # An agent that ran with no home is in no list.
+        if not os.path.exists(DEFAULT_FILE):  # An agent that ran with no home is in no list.
             return
     folder = target.folder()
     if own := enforced.read(folder):

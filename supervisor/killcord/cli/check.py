@@ -22,7 +22,7 @@ def check(target: Target, as_json: bool, send_test: bool) -> int:
 
     Exits 125 if the config is wrong or a test alert fails. Warnings leave the status at 0.
     """
-    from killcord.insight.terminal import heading, items
+    from killcord.insight.terminal import items, sections
 
     folder = target.folder()
     in_force = enforced.read(folder)
@@ -49,15 +49,13 @@ def check(target: Target, as_json: bool, send_test: bool) -> int:
     lines = [plain(f"{config.file} is valid." if config.file else "There is no config file.")]
     lines += items([f"agent: {config.name}", f"state: {folder.path}"])
     lines += items([f"runs:  {command or 'the command that you give after --'}" for command in commands])
-    sections = {
+    titled = {
         "Bounds": items(bounds(config)),
         f"Not what is in force. To apply it, run: {plain(folder.command('reload'))}": items(differences),
         "Warnings": items(warnings, "yellow"),
         "Test alerts": items([f"{name}: {f'FAILED: {error}' if error else 'delivered'}" for name, error in tests]),
     }
-    click.echo(
-        "\n".join(lines + [line for title, body in sections.items() if body for line in (heading(title), *body)])
-    )
+    click.echo("\n".join(lines + sections(titled)))
     return status
 
 

@@ -34,7 +34,7 @@ def drill(target: Target, as_json: bool, only: str | None, lines: tuple[str, ...
     from killcord.tuning.drills import drills_for
     from killcord.tuning.rehearsal import Rehearsal
 
-    has_file = target.file or (os.path.exists(DEFAULT_FILE) and not (target.name or target.state_dir))
+    has_file = target.file or (os.path.exists(DEFAULT_FILE) and not target.is_given)
     config = target.written_config() if has_file else target.config()
     drills = [each for each in drills_for(config, lines) if (only or "").lower() in each.bound.lower()]
     if not drills:

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from killcord.cli.options import Target, echo_json, json_option, targeted
-from killcord.cli.run import as_settings, run
+from killcord.cli.run import as_settings, require_command, run
 from killcord.config import values
 from killcord.errors import ConfigError, KillcordError
-from killcord.store import enforced, registry, sentinel
-from killcord.store.folder import StateFolder
+from killcord.store import enforced, sentinel
 from killcord.text import plain
 from killcord.units import span
 
@@ -62,9 +61,8 @@ def install(
     settings = as_settings(options)
     user = adopt_account(run_as, target.written_config(settings)) if system else ""
     config = target.written_config(settings)
-    if not config.lanes[0].command:
-        raise ConfigError("there is nothing to run. Give a command after --, or set `command` in the config.")
-    folder = registry.edited_agent(target.file, target.name, target.state_dir) or StateFolder(config.state_dir)
+    require_command(config)
+    folder = target.folder_to_run(config)
     plan = make_plan(config, folder.path, _run_args(options), user=user, every_s=_interval(every), env=env)
     manager = _manager(config.name, system=system, launchd=launchd)
     if only_print:

@@ -13,7 +13,7 @@ from killcord.store import registry
 @click.argument("words", nargs=-1, metavar="[REASON]")
 def trip(target: Target, as_json: bool, reason: str | None, words: tuple[str, ...]) -> None:
     """Kill the agent now, and lock it."""
-    if len(words) == 1 and not (target.file or target.name or target.state_dir):
+    if len(words) == 1 and not target.is_given:
         _refuse_a_name(words[0], target)
     reply = target.send(protocol.Trip(click.format_filename(reason or " ".join(words)) or "tripped by hand"))
     if as_json:

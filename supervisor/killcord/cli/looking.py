@@ -6,7 +6,7 @@ import time
 
 import click
 
-from killcord.cli.options import Target
+from killcord.cli.options import Target, no_such_agent
 from killcord.config.load import DEFAULT_FILE
 from killcord.config.schema import Config
 from killcord.errors import KillcordError
@@ -21,18 +21,15 @@ def chosen_agent(target: Target) -> tuple[StateFolder, Config]:
     if found := enforced.read(folder):
         return folder, found.config
     config = target.written_config()
-    has_file = target.file or (os.path.lexists(DEFAULT_FILE) and not target.name and not target.state_dir)
+    has_file = target.file or (os.path.lexists(DEFAULT_FILE) and not target.is_given)
     if not has_file and not os.path.isdir(folder.journal):
-        known = ", ".join(each.name for _, each in every_agent())
-        hint = f"Choose one with --name: {known}." if known else "Give its config with -c."
-        raise KillcordError(f"no such agent has run here (there is no {folder.journal}). {hint}")
+        raise no_such_agent(folder.journal, (each.name for _, each in every_agent()))
     return folder, config
 
 
 def means_every_agent(target: Target) -> bool:
     """No agent is named, and this folder has none."""
-    is_named = target.file or target.name or target.state_dir or os.path.lexists(DEFAULT_FILE)
-    return not (is_named or os.path.isdir(target.folder().path))
+    return not (target.is_given or os.path.lexists(DEFAULT_FILE) or os.path.isdir(target.folder().path))
 
 
 def every_agent() -> list[tuple[StateFolder, Config]]:

@@ -2,14 +2,14 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import click
 import msgspec
 
 from killcord import protocol
-from killcord.config.load import load
+from killcord.config.load import DEFAULT_FILE, load
 from killcord.config.schema import Config
 from killcord.errors import KillcordError
 from killcord.store import enforced, registry
@@ -23,8 +23,15 @@ class Target(msgspec.Struct):
     name: str | None
     state_dir: str | None
 
+    @property
+    def is_given(self) -> bool:
+        return bool(self.file or self.name or self.state_dir)
+
     def folder(self) -> StateFolder:
         return registry.locate(self.file, self.name, self.state_dir)
+
+    def folder_to_run(self, config: Config) -> StateFolder:
+        return registry.edited_agent(self.file, self.name, self.state_dir) or StateFolder(config.state_dir)
 
     def written_config(self, flags: Mapping[str, Any] | None = None) -> Config:
         """The config file as it is now."""
@@ -41,14 +48,18 @@ class Target(msgspec.Struct):
 
         folder = self.folder()
         is_new = not os.path.isdir(folder.path)
-        if is_new and not self.file and (self.name or self.state_dir or not os.path.exists("killcord.toml")):
-            known = ", ".join(found.config.name for _, found in registry.agents())
-            hint = f"Choose one with --name: {known}." if known else "Give its config with -c."
-            raise KillcordError(f"no such agent has run here (there is no {folder.path}). {hint}")
+        if is_new and not self.file and (self.name or self.state_dir or not os.path.exists(DEFAULT_FILE)):
+            raise no_such_agent(folder.path, (found.config.name for _, found in registry.agents()))
         reply = control.send(folder, request, None if enforced.read(folder) else self.written_config())
         if not reply["running"]:
             control.deliver_alerts(folder)
         return reply
+
+
+def no_such_agent(missing: str, names: Iterable[str]) -> KillcordError:
+    known = ", ".join(names)
+    hint = f"Choose one with --name: {known}." if known else "Give its config with -c."
+    return KillcordError(f"no such agent has run here (there is no {missing}). {hint}")
 
 
 def _complete_name(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:

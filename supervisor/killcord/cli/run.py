@@ -9,9 +9,9 @@ import click
 from killcord import control
 from killcord.cli.options import Target, targeted
 from killcord.config import values
+from killcord.config.schema import Config
 from killcord.errors import ConfigError, KillcordError
 from killcord.store import enforced, registry, sentinel
-from killcord.store.folder import StateFolder
 
 _READERS: dict[str, Callable[[object], object]] = {
     "max_usd": values.amount,
@@ -46,11 +46,10 @@ def run(target: Target, service: bool, **options: Any) -> None:
     """
     _open_standard_streams()
     config = target.written_config(as_settings(options))
-    if not config.lanes[0].command:
-        raise ConfigError("there is nothing to run. Give a command after --, or set `command` in the config.")
+    require_command(config)
     if sys.platform == "linux" and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
         raise KillcordError("/proc is missing, or is another PID namespace's. Mount one for this namespace.")
-    folder = registry.edited_agent(target.file, target.name, target.state_dir) or StateFolder(config.state_dir)
+    folder = target.folder_to_run(config)
     if info := control.lock_or_find(folder):
         raise KillcordError(
             f"{config.name} is already running (pid {info.pid}). To run another beside it, give that one a --name."
@@ -65,6 +64,11 @@ def run(target: Target, service: bool, **options: Any) -> None:
         raise ConfigError(f"the config gained lanes while the agent ran. To accept them: {folder.command('reload')}")
     # Straight out: a thread that is stuck on a disk or a reader must not hold up the exit.
     os._exit(Supervisor(folder, in_force, service=service).run())
+
+
+def require_command(config: Config) -> None:
+    if not config.lanes[0].command:
+        raise ConfigError("there is nothing to run. Give a command after --, or set `command` in the config.")
 
 
 def as_settings(options: dict[str, Any]) -> dict[str, Any]:

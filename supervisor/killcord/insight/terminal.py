@@ -12,7 +12,7 @@ from killcord.units import moment, span
 _BAR_CELLS = 10
 
 
-def heading(text: str) -> str:
+def _heading(text: str) -> str:
     return "\n" + click.style(text, bold=True)
 
 
@@ -62,4 +62,4 @@ def clock(at: float) -> str:
 
 def sections(titled: Mapping[str, Sequence[str]]) -> list[str]:
     """Leaves out those with nothing to say."""
-    return [line for title, body in titled.items() if body for line in (heading(title), *body)]
+    return [line for title, body in titled.items() if body for line in (_heading(title), *body)]
