@@ -25,9 +25,8 @@ if TYPE_CHECKING:
     Reply = dict[str, Any]
 
 _AT_ONCE = 64  # Idle connections kept, and requests that one event loop has in flight, held ones apart.
-_PROMPT_S = (
-    0.001  # Most replies come sooner than a trip round the event loop would, so a task waits this long in place.
-)
+# Most replies come sooner than a trip round the event loop would, so a task waits this long in place.
+_PROMPT_S = 0.001
 _LATE_S = 0.5  # A request that has gone unanswered for this long is taken to be held.
 _CROWDED_S, _CROWDED_TRIES = 0.05, 100
 GONE = "killcord's supervisor is gone, so nothing is allowed."

@@ -185,9 +185,8 @@ class Step:
             report["result"] = self.result
         if self.error:
             report["error"] = True
-        if error is not None and not isinstance(
-            error, (GeneratorExit, SystemExit)
-        ):  # A cancelled step did not succeed.
+        # A cancelled step did not succeed.
+        if error is not None and not isinstance(error, (GeneratorExit, SystemExit)):
             report.update(result=describe_error(error), error=True)
         if error is not None and self._link:
             report["unknown"] = True
@@ -245,7 +244,8 @@ def _is_too_deep(reply: Reply) -> bool:
 
 def not_awaitable(value: Any) -> Any:
     if isinstance(value, Awaitable):
-        getattr(value, "close", bool)()
+        if hasattr(value, "close"):  # Or Python would also warn that it was never awaited.
+            value.close()
         raise TypeError("an async function was given to a sync call. Use `once_async` or `async with`.")
     return value
 

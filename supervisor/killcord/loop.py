@@ -112,7 +112,8 @@ class Loop:
                 return
             if not pid:
                 return
-            if callback := self.children.get(pid) if os.WIFSTOPPED(status) else self.children.pop(pid, None):
+            callback = self.children.get(pid) if os.WIFSTOPPED(status) else self.children.pop(pid, None)
+            if callback:
                 callback(status)
 
 

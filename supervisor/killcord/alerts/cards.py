@@ -30,11 +30,9 @@ class Cards:
     def _next(self) -> Question | None:
         for question in self.post.outbox.questions.values():
             card = self.cards.get(question.id)
-            if (
-                (question.is_over or card.footer != self._footer(question, card))
-                if card
-                else question.status == "pending"
-            ):
+            if not card and question.status == "pending":
+                return question
+            if card and (question.is_over or card.footer != self._footer(question, card)):
                 return question
         return None
 

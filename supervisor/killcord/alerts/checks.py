@@ -65,8 +65,10 @@ def problems(config: Config) -> list[str]:
     """Whatever is sure to keep a message from arriving, found without the network."""
     found = []
     try:
-        if config.telegram and read_token(config.telegram) and config.approval.rules:
-            found += [f"nobody can answer in Telegram: {why}." for why in [Bot(config.telegram).deaf_because] if why]
+        if config.telegram:
+            read_token(config.telegram)
+            if config.approval.rules and (why := Bot(config.telegram).deaf_because):
+                found.append(f"nobody can answer in Telegram: {why}.")
     except FailedError as failure:
         found.append(str(failure))
     try:

@@ -138,8 +138,9 @@ def _in_full(folder: StateFolder, agent: str, question: Question) -> Iterator[st
         yield f"  {question.outcome}"
         return
     yield f"  {question.advice}"
-    yield f"  {question.choice(approve=True) + ':':{8 + 30 * question.asked.retry}} killcord approve {question.id}"
-    yield f"  {question.choice(approve=False) + ':':8} killcord reject {question.id} [REASON]"
+    width = 38 if question.asked.retry else 8  # So that the two commands line up.
+    yield f"  {question.choice(approve=True) + ':':{width}} killcord approve {question.id}"
+    yield f"  {question.choice(approve=False) + ':':{width}} killcord reject {question.id} [REASON]"
 
 
 def _fit(lines: list[str]) -> list[str]:

@@ -72,7 +72,10 @@ def otel(target: Target, as_json: bool, endpoint: str | None, follow: bool, agai
         try:
             sent = traces.send()
             again = False
-            echo_json({"spans": sent}) if as_json else click.echo(f"Sent {sent:,} new spans.")
+            if as_json:
+                echo_json({"spans": sent})
+            else:
+                click.echo(f"Sent {sent:,} new spans.")
             while follow:
                 time.sleep(_FOLLOW_EVERY_S)
                 traces.send()

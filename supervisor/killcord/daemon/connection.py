@@ -153,7 +153,10 @@ class Connection:
             return
         if not self._ended:
             self._set_reading(self._queued < _MAX_QUEUED_BYTES)
-        elif self.has_hung_up() if self._busy else not (lines or self._unsent):
+        elif self._busy:
+            if self.has_hung_up():
+                self.close()
+        elif not (lines or self._unsent):
             self.close()
 
     def _set_reading(self, reading: bool) -> None:

@@ -58,8 +58,9 @@ class Server:
         self._unchecked_bytes = self._failed_accepts = 0
         self._own_guardians = guardians_above(os.getpid())
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._room = MAX_CONNECTIONS if descriptors < 0 else max(8, descriptors - _SPARE_DESCRIPTORS)
-        self._room = min(self._room, MAX_CONNECTIONS)
+        self._room = MAX_CONNECTIONS
+        if descriptors >= 0:  # Otherwise there is no limit.
+            self._room = min(MAX_CONNECTIONS, max(8, descriptors - _SPARE_DESCRIPTORS))
         self.listen()
 
     def listen(self) -> None:

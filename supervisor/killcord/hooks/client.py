@@ -48,7 +48,7 @@ class Start(msgspec.Struct):
 
     def hook(self, client: str) -> str:
         """Empty when hooks are off."""
-        return self.env.get(HOOK_VARIABLE, "").replace(" CLIENT ", f" {client} ", 1)
+        return hook_for(client, self.env.get(HOOK_VARIABLE, ""))
 
     def unhooked(self, client: str, why: str) -> None:
         self.is_hooked = False
@@ -80,6 +80,10 @@ def find(argv: list[str]) -> tuple[str, int] | None:
         elif not (_RUNNERS.fullmatch(program) or (at and re.match(r"[-\d]", word))):
             return None
     return found
+
+
+def hook_for(client: str, command: str) -> str:
+    return command.replace(" CLIENT ", f" {client} ", 1)
 
 
 def hook_table(command: str, before: str, others: tuple[str, ...], timeout: int, **extra: str) -> dict[str, list[Any]]:
@@ -125,8 +129,9 @@ def is_on(value: object) -> bool:
 
 def folders_up(folder: str) -> Iterator[str]:
     yield folder
-    while folder != (folder := os.path.dirname(folder)):
-        yield folder
+    while (parent := os.path.dirname(folder)) != folder:
+        yield parent
+        folder = parent
 
 
 def as_json(content: object) -> bytes:

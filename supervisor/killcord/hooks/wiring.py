@@ -12,7 +12,7 @@ from importlib.util import MAGIC_NUMBER
 from killcord.config.schema import Config
 from killcord.daemon.launch import Launch, Runtime, Sidecar
 from killcord.hooks import claude, gemini
-from killcord.hooks.client import HOLD_S, HOOK_VARIABLE, PACKAGES, Start, find, folders_up, write_files
+from killcord.hooks.client import HOLD_S, HOOK_VARIABLE, PACKAGES, Start, find, folders_up, hook_for, write_files
 from killcord.hooks.start import METERED_VARIABLE, OWN, WAS, client_named, wire_start
 
 _GATE = os.path.join(os.path.dirname(__file__), "gate.py")
@@ -42,7 +42,7 @@ def wire(config: Config, launches: dict[str, Launch], runtime: Runtime) -> Sidec
         if command:
             plugins = (env.get("CLAUDE_CODE_PLUGIN_DIRS"), os.path.join(folder, "claude"))
             env["CLAUDE_CODE_PLUGIN_DIRS"] = os.pathsep.join(filter(None, plugins))
-            env[gemini.HOOK_VARIABLE] = Start([], env, "").hook("gemini")
+            env[gemini.HOOK_VARIABLE] = hook_for("gemini", command)
         for name, at in _clients(launch).items() if command or env.get(METERED_VARIABLE) else ():
             if at:
                 start = Start(launch.argv[at:], env, launch.cwd, launch.notes, "" if runtime.shared else runtime.path)
@@ -73,9 +73,7 @@ def _install_gate(folder: str, runtime: Runtime) -> str:
         write_files(folder, {script: MAGIC_NUMBER + bytes(12) + marshal.dumps(loader.get_code("gate"))})
     # -I and -S keep the agent's Python settings out, and skip most of the interpreter's start.
     command = shlex.join([python, "-IS", os.path.join(folder, script), "CLIENT", str(HOLD_S), runtime.socket])
-    write_files(
-        os.path.join(folder, "claude"), claude.plugin_files(Start([], {HOOK_VARIABLE: command}, "").hook("claude"))
-    )
+    write_files(os.path.join(folder, "claude"), claude.plugin_files(hook_for("claude", command)))
     return command
 
 

@@ -46,10 +46,9 @@ class Dashboard:
         if not self._is_our_host(request):
             raise web.HTTPForbidden(text="This is not a name of the dashboard's. Start it with --allow-host NAME.\n")
         own = {f"{scheme}://{request.host}" for scheme in ("http", "https")}
-        embedded = request.headers.get("Sec-Fetch-Dest", "document") != "document"
-        if not {request.headers.get("Origin"), None} <= own | {None} or (
-            embedded and request.headers.get("Sec-Fetch-Site") != "same-origin"
-        ):
+        is_foreign = "Origin" in request.headers and request.headers["Origin"] not in own
+        is_embedded = request.headers.get("Sec-Fetch-Dest", "document") != "document"
+        if is_foreign or (is_embedded and request.headers.get("Sec-Fetch-Site") != "same-origin"):
             raise web.HTTPForbidden(text="Other pages may not use the dashboard.\n")
         if not is_token(request.path.lstrip("/").partition("/")[0], self.token):
             raise web.HTTPForbidden(text="Open the whole address that `killcord dashboard` printed.\n")

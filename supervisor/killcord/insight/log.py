@@ -80,9 +80,10 @@ def parse_time(text: str, now: float) -> float:
 def cursor_since(journal: str, since: float) -> Cursor:
     """Skips the files that were last written before `since`."""
     cursor = Cursor(journal)
-    for cursor.segment in segments(journal):
+    for segment in segments(journal):
+        cursor.segment = segment
         try:
-            if os.path.getmtime(segment_path(journal, cursor.segment)) >= since - _MTIME_SLACK_S:
+            if os.path.getmtime(segment_path(journal, segment)) >= since - _MTIME_SLACK_S:
                 break
         except FileNotFoundError:  # Retention took it.
             continue

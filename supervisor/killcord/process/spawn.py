@@ -75,7 +75,8 @@ def _become_agent(spec: Spec, parent: int, failure: int) -> NoReturn:
             status, doing, advice = 126, f"run {spec['argv'][0]}", "Check the command and its PATH"
             os.execvpe(spec["argv"][0], spec["argv"], spec["env"])
     except (OSError, ValueError) as error:
-        status += status == 126 and isinstance(error, FileNotFoundError)
+        if status == 126 and isinstance(error, FileNotFoundError):
+            status = 127
         cause = getattr(error, "strerror", None) or error
         os.write(failure, os.fsencode(f"cannot {doing}: {cause}. {advice}."))
     finally:

@@ -29,11 +29,10 @@ class Enforced(Struct):
 
     def file_changed(self) -> bool:
         try:
-            return digest(load.read_bytes(self.watched) if os.path.lexists(self.watched) else b"") != (
-                self.accepted.file_digest
-            )
+            data = load.read_bytes(self.watched) if os.path.lexists(self.watched) else b""
         except ConfigError:
             return True
+        return digest(data) != self.accepted.file_digest
 
     def reread(self) -> Config:
         """The file as it is now, with the flags of the last start."""

@@ -137,7 +137,10 @@ class Ledger:
         was_locked = self.engine.state.locked
         if was_locked or reset:
             while path := sentinel.find(self.folder.path):
-                (os.rmdir if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
+                if os.path.isdir(path) and not os.path.islink(path):
+                    os.rmdir(path)
+                else:
+                    os.unlink(path)
             self.engine.emit(records.Resume(reset=reset), self.now())
         return was_locked
 
