@@ -55,10 +55,8 @@ def _encode(rule: str, reason: str, resume: str, details: dict[str, object]) -> 
         "resume": f"Find out why it happened. Then run `{resume}`, or delete this file.",
         **details,
     }
-    return (
-        json.dumps(content, indent=2, default=lambda number: float(number) if number % 1 else int(number)).encode()
-        + b"\n"
-    )
+    text = json.dumps(content, indent=2, default=lambda number: float(number) if number % 1 else int(number))
+    return text.encode() + b"\n"
 
 
 def read(path: str) -> dict[str, object]:
