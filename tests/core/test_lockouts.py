@@ -228,3 +228,9 @@ def test_an_append_that_is_just_landing_is_no_rewrite_however_often_it_is_looked
     log.poll()
     log.close()
     assert fed == [b"a new line\n"]
+
+
+@pytest.mark.parametrize("pattern", [r"\Alocked", r"locked\z", "(?-m)^locked$"])
+def test_an_anchor_means_the_end_of_a_line_however_lines_arrive(rig, pattern):
+    rig.config(f"[[lockout]]\nmatch = '{pattern}'")
+    assert rig.run(r"os.write(1, b'hello\nlocked\nbye\n')").returncode == 124

@@ -8,6 +8,7 @@ from killcord.loop import Loop, Timer
 from killcord.patterns import first_match, matcher
 
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)|[()][0-~]|[0-9=>M])")
+_WHOLE_TEXT_ANCHOR = re.compile(r"\\[Az]|\(\?\w*-\w*m")
 _LONGEST_LINE = 32 << 10  # Of a longer one, this much is carried from each piece to the next.
 _UNFINISHED_AFTER_S = 0.05
 
@@ -46,7 +47,8 @@ class Scanner:
         if b"\x1b" in text:
             text = _ESCAPE.sub(b"", text)
         for rule in self.rules() if text else ():
-            if not matcher(rule.match)(text):
+            # One search clears most text, unless the pattern could match a line only when given it alone.
+            if not (matcher(rule.match)(text) or _WHOLE_TEXT_ANCHOR.search(rule.match)):
                 continue
             if line := first_match(rule.match, rule.unless, filter(None, text.split(b"\n"))):
                 self.on_match(rule, line.decode(errors="replace").strip())
