@@ -70,6 +70,8 @@ def init(
     """
     import tomlkit
 
+    from killcord.config.save import save
+
     path, preset = Path(load.find(file)), preset or preset_option
     if any(telegram_options.values()) and not telegram:
         raise KillcordError("--token-file and --api-url need --telegram. Add it.")
@@ -90,7 +92,7 @@ def init(
     path.parent.mkdir(parents=True, exist_ok=True)
     if exists and not is_amending:
         click.echo(plain(f"Kept the old file as {_keep_old(path)}."))
-    _save(path, document.as_string())
+    save(str(path), document.as_string())
     where = "" if file == load.DEFAULT_FILE else f" -c {shlex.quote(file)}"
     if is_amending:
         click.echo(plain(f"Added Telegram to {path}. If the agent is running, apply it with: killcord reload{where}"))
@@ -159,20 +161,3 @@ def _keep_old(path: Path) -> Path:
 
     names = (path.with_name(f"{path.name}.old{number or ''}") for number in count())
     return path.rename(next(name for name in names if not os.path.lexists(name)))
-
-
-def _save(path: Path, text: str) -> None:
-    """In one step, through any link, and with the mode that the file had."""
-    import shutil
-
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    except OSError as error:
-        raise KillcordError(f"cannot write {path}: {error.strerror}. Choose another place with -c.") from None
-    finally:
-        draft.unlink(missing_ok=True)

@@ -48,7 +48,7 @@ def idle_bounds(config: Config) -> list[str]:
     if config.file and bounds(config) == bounds(Config()):
         found.append("the file sets no bound, so only the built-in ones apply. `killcord init` writes examples.")
     counts = {limit.count for limit in config.limits}
-    metered = [count for count in METERED if count in counts or getattr(config.run, count)]
+    metered = [count for count in METERED if count in counts or count in config.run.counted]
     if metered and config.proxy is False and not any(re.search(rb"\bturn\(", it) for it in _sources(config).values()):
         found.append(
             f"proxy = false, so nothing feeds the bounds on {', '.join(metered)} "
