@@ -3,7 +3,8 @@
 A client on one core calls a loopback model server over kept-alive connections; every server runs on the other core.
 Each round makes the same OpenAI Chat call directly and through each proxy, and "added" is the difference of the
 medians. killcord has a daily dollar limit and a token ceiling in force, and journals every call. The conversation is
-made of tool calls and their results. Memory is resident size after all the calls.
+made of tool calls and their results. Memory is resident size after all the calls. The floor is an aiohttp
+relay that reads, meters and journals nothing.
 """
 
 import http.client
@@ -12,6 +13,7 @@ import multiprocessing
 import signal
 import socket
 import subprocess
+import sys
 import time
 from urllib.parse import urlsplit
 
@@ -24,6 +26,18 @@ from rig import wait_for
 
 CONFIG = '[[limit]]\nmax = 100000\nper = "24h"\ncount = "usd"\n[run]\ntokens = 10_000_000_000\n'
 AGENT = 'signal.alarm(600); open("url", "w").write(os.environ["OPENAI_BASE_URL"]); ready(); signal.pause()'
+RELAY = """
+import asyncio, aiohttp.web, signal, socket, sys, uvloop
+signal.alarm(600)
+async def main():
+    async def relay(request):
+        answer = await session.post(sys.argv[1] + request.path, data=await request.read(), headers=request.headers)
+        return aiohttp.web.Response(body=await answer.read())
+    session, listener = aiohttp.ClientSession(), socket.socket(fileno=int(sys.argv[2]))
+    await asyncio.get_running_loop().create_server(aiohttp.web.Server(relay, access_log=None), sock=listener)
+    await asyncio.Event().wait()
+uvloop.run(main())
+"""
 
 
 def conversation(size, **fields):
@@ -90,6 +104,13 @@ def start_litellm(rig, upstream, nowhere):
     return psutil.Process(process.pid), f"http://127.0.0.1:{port}/v1"
 
 
+def start_relay(rig, upstream):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-c", RELAY, upstream, str(listener.fileno())]
+        rig.processes.append(subprocess.Popen(command, env=rig.env, pass_fds=[listener.fileno()]))
+        return rig.processes[-1], f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+
+
 def serve(server):
     signal.alarm(600)
     server.script = lambda seen: server.requests.clear() or "The bug is on line 3."
@@ -107,13 +128,14 @@ def main():
         peer, peer_url = start_litellm(rig, f"{server.url}/v1", f"http://127.0.0.1:{closed.getsockname()[1]}")
         supervisor = psutil.Process(rig.start(AGENT).pid)
         [proxy] = [child for child in supervisor.children() if "killcord.proxy" in child.cmdline()]
-        for process in (upstream, peer, supervisor, proxy):
+        relay, relay_url = start_relay(rig, server.url)
+        for process in (upstream, relay, peer, supervisor, proxy):
             harness.pin(process.pid, 1)
         harness.pin(0, 0)
         urls = [f"{server.url}/v1", (rig.work / "url").read_text(), peer_url]
 
-        ours, theirs = added(urls, conversation(0), 300)
-        beside = f"LiteLLM {duration(theirs)} ({theirs / ours:.0f}x)"
+        ours, theirs, floor = added([*urls, relay_url], conversation(0), 600)
+        beside = f"LiteLLM {duration(theirs)} ({theirs / ours:.0f}x); floor {duration(floor)}"
         row("Added time per proxied call", duration(ours), beside=beside, target="20x less", met=theirs >= 20 * ours)
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
         cases = [
