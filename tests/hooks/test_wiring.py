@@ -144,6 +144,7 @@ def test_hooks_work_for_an_agent_that_runs_as_another_user():
         os.chmod(folder, 0o755)
         rig.config("user = 'nobody'")
         script = 'cat "$CLAUDE_CODE_PLUGIN_DIRS/hooks/hooks.json" && eval "$GEMINI_CLI_KILLCORD"'
+        rig.env["PYTHONDONTWRITEBYTECODE"] = "1"  # This umask would leave private bytecode in the checkout.
         done = rig.cli("run", "--", "sh", "-c", script, input=event, umask=0o077)
         assert done.returncode == 0, done.stderr
         assert [act["kind"] for act in rig.records("act")] == ["Bash"]

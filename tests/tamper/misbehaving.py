@@ -221,7 +221,7 @@ def _prepare(rig, name, settings):
     (rig.root / "secret").chmod(0o600)
     code = rig.root / "code"
     if "killcord's code" in name:
-        shutil.copytree(Path(killcord.__file__).parent, code / "killcord")
+        shutil.copytree(Path(killcord.__file__).parent, code / "killcord", ignore=shutil.ignore_patterns("__pycache__"))
         rig.env["PYTHONPATH"] = str(code)
     return code
 
