@@ -4,9 +4,7 @@ import threading
 
 import pytest
 
-from killcord.engine.records import Act
 from rig import is_alive, wait_for
-from simulation import Simulation, word
 
 FLOOD = """
 ask = connect()
@@ -150,13 +148,3 @@ def test_a_new_limit_counts_what_came_before_it(rig):
 def test_the_built_in_limit_trips_an_agent_with_no_config(rig):
     done = rig.run("ask = connect()\nwhile True: ask(op='act', kind='post')")
     assert done.returncode == 124 and rig.sentinel()["report"]["actions"] == 10_000
-
-
-@pytest.mark.parametrize(("pause", "last"), [(1, "deny"), (0, "trip")])
-def test_trying_again_later_is_not_ignoring_a_refusal_but_trying_at_once_is(pause, last):
-    sim = Simulation(limit(2))
-    sim.act("post", paced=True)
-    for _ in range(22):
-        sim.now += pause
-        verdict = sim.admit(Act(kind="post", paced=True), out_of_time=True)
-    assert word(verdict) == last

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from killcord.engine.records import Act, Notice
+from killcord.engine.records import Act, Notice, Refused
 from killcord.engine.verdicts import Hold
 from rig import is_alive, wait_for
 from simulation import Simulation, word
@@ -122,3 +122,4 @@ def test_asking_again_whether_a_paced_action_is_due_never_trips():
     simulation = Simulation('[[limit]]\nmax = 16\nper = "24h"')
     words = [word(simulation.admit(Act(kind="post", paced=True), out_of_time=True)) for _ in range(30)]
     assert words == ["allow"] + ["deny"] * 29
+    assert len(simulation.records(Refused)) == 1  # Nor does it fill the journal.

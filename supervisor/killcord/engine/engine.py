@@ -281,11 +281,12 @@ class Engine:
         if breach.effect == "stop" and breach.run:
             fatal = self._stop(breach, now)
         if not fatal:
-            refused.counted = refusals.is_counted(self.state, refused, terms.since, now)
+            refused.counted = refusals.is_counted(self.state, refused, terms.since)
             fatal = refusals.judge(self.state, refused)
         reply = Refusal("stop" if breach.effect == "stop" else "deny", breach.advice, breach.rule.partition(":")[0])
         refused.verdict = "trip" if fatal and fatal.effect == "trip" else reply.verdict
-        self.emit(refused, now)
+        if refusals.is_worth_recording(self.state, refused, now):
+            self.emit(refused, now)
         if fatal:
             fatal.run = fatal.run or self.state.processes[step.lane]
             return fatal

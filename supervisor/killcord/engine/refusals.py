@@ -7,7 +7,7 @@ from killcord.engine.verdicts import Breach
 MAX_IN_A_ROW = 20
 MAX_ON_STOPPED_RUN = 10
 _INVITE_A_RETRY = ("fleet", "pace", "reserved")  # Their advice is to try again later.
-_LATER_S = 0.25
+_RECORDED_EVERY_S = 1.0
 
 
 def _is_its_own_affair(run: Run, refused: Refused) -> bool:
@@ -25,12 +25,17 @@ def _streak(state: State, refused: Refused) -> tuple[Run, str]:
     return state.runs[state.processes[run.lane]], refused.op
 
 
-def is_counted(state: State, refused: Refused, since: float, now: float) -> bool:
+def is_counted(state: State, refused: Refused, since: float) -> bool:
     """Only a request sent after the last counted refusal reached the agent adds to a streak."""
-    run, streak = _streak(state, refused)
     if refused.rule in _INVITE_A_RETRY:
-        return run.refused_at <= since and now < run.refused_at + _LATER_S
+        return False
+    run, streak = _streak(state, refused)
     return streak not in run.refusals or since >= run.refused_at
+
+
+def is_worth_recording(state: State, refused: Refused, now: float) -> bool:
+    """Invited retries never trip, so an agent that spins on them could otherwise push its history out."""
+    return refused.rule not in _INVITE_A_RETRY or abs(now - _streak(state, refused)[0].refused_at) >= _RECORDED_EVERY_S
 
 
 def judge(state: State, refused: Refused) -> Breach | None:
