@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rig import ROOT, need
-from sandbox import IS_ROOT, need_landlock
+from sandbox import IS_ROOT, need_landlock, need_nobody
 
 misbehaving = runpy.run_path(str(Path(__file__).with_name("misbehaving.py")))
 AGENTS, COLUMNS = misbehaving["AGENTS"], list(misbehaving["COLUMNS"])
@@ -34,6 +34,8 @@ def test_each_agent_ends_as_the_page_says(heading):
     need(IS_ROOT or misbehaving["COLUMNS"][heading][1], "this column needs root")
     if "auto" in heading:
         need_landlock()
+    if "user" in heading:
+        need_nobody()
     cells = list(published()[heading].items())
     if heading != "`strict`" and not os.environ.get("KILLCORD_FULL"):
         cells = cells[COLUMNS.index(heading) % 5 :: 5]
