@@ -138,7 +138,7 @@ def test_ctrl_z_freezes_the_whole_tree_and_fg_thaws_it(shell, rig, after):
 
 @pytest.mark.parametrize("shell", ["direct", "relayed"], indirect=True)
 def test_a_suspended_agent_can_be_tripped_and_never_thaws(shell, rig):
-    shell.run("signal.signal(signal.SIGCONT, lambda *_: ready('thawed')); print('up'); ready(); time.sleep(29)")
+    shell.run("signal.signal(signal.SIGCONT, lambda *_: ready('thawed')); ready(); print('up'); time.sleep(29)")
     shell.expect("up\r")
     shell.type("\x1a")
     shell.expect(r"Stopped[\s\S]*prompt> ")
